@@ -1,0 +1,1 @@
+"""CODA for JAX."""

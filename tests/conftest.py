@@ -1,0 +1,27 @@
+"""Settings for every test: strict rank promotion, four CPU devices, and the two markers."""
+
+import os
+import shutil
+
+import jax
+import pytest
+
+if shutil.which("nvidia-smi") is None:
+    # The CUDA plugin may be installed only to compile, and would fail to find a device.
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--network", action="store_true", help="run tests that download a model")
+
+
+def pytest_runtest_setup(item):
+    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    if item.get_closest_marker("gpu") and not on_hopper:
+        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("network") and not item.config.getoption("--network"):
+        pytest.skip("needs --network")
