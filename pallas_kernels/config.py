@@ -1,0 +1,91 @@
+"""Tile configs, and whether one can run a given problem."""
+
+import dataclasses
+
+from coda_jax.pallas_kernels.problem import Problem
+
+TILE_K = 64  # 128 bytes of 16-bit operands: one swizzle row.
+FRAGMENT_ROWS = 64  # The rows of one wgmma.
+CONSUMERS = 2
+SHARED_MEMORY_BYTES = 232_448
+BARRIER_BYTES = 1024
+REDUCTION_SCRATCH_BYTES = 4096
+MAX_ACCUMULATOR = 128 * 192  # 192 registers a thread, of 232.
+
+
+@dataclasses.dataclass(frozen=True)
+class GemmConfig:
+    """How a GEMM is tiled and scheduled. It changes speed, and results only by rounding.
+
+    Attributes:
+      tile_m: Accumulator rows of one warpgroup.
+      tile_n: Accumulator columns of one warpgroup, shared out among paired weights.
+      stages: Operand tiles in flight.
+      pingpong: The two warpgroups take turns, each hiding the other's epilogue. Otherwise they
+        cooperate on a tile of `2 * tile_m` rows, and share the weight's tile.
+      cluster: Blocks along M and along N that share an operand by multicast.
+      band_axis: Tiles are visited in bands; this axis (0 is M, 1 is N) is cut into them.
+      band: The width of a band, in clusters.
+      chunk: Columns that the epilogue handles at once.
+      in_slots: Staging buffers for each tile operand.
+      out_slots: Staging buffers for each tile result.
+      prefetch: Pull tile operands into L2 before the mainloop.
+    """
+
+    tile_m: int = 128
+    tile_n: int = 128
+    stages: int = 4
+    pingpong: bool = True
+    cluster: tuple[int, int] = (2, 1)
+    band_axis: int = 1
+    band: int = 8
+    chunk: int = 64
+    in_slots: int = 2
+    out_slots: int = 2
+    prefetch: bool = False
+
+    def __post_init__(self) -> None:
+        allowed = {
+            "tile_m": (64, 128, 192),
+            "tile_n": (64, 128, 192, 256),
+            "stages": range(2, 9),
+            "pingpong": (False, True),
+            "cluster": ((1, 1), (2, 1), (1, 2)),
+            "band_axis": (0, 1),
+            "band": range(1, 1025),
+            "chunk": range(16, 257, 16),
+            "in_slots": range(1, 5),
+            "out_slots": range(1, 5),
+            "prefetch": (False, True),
+        }
+        for name, values in allowed.items():
+            if getattr(self, name) not in values:
+                raise ValueError(f"{name} must be in {values}, got {getattr(self, name)!r}")
+
+    @property
+    def block_m(self) -> int:
+        return self.tile_m if self.pingpong else CONSUMERS * self.tile_m
+
+
+def shared_memory_bytes(problem: Problem, config: GemmConfig) -> int:
+    operands = config.stages * (config.block_m + config.tile_n) * TILE_K * problem.dtype.itemsize
+    staged = config.in_slots * sum(tile.dtype.itemsize for tile in problem.tiles_in)
+    staged += config.out_slots * sum(tile.dtype.itemsize for tile in problem.tiles_out)
+    scratch = REDUCTION_SCRATCH_BYTES if problem.reduces_rows else 0
+    return operands + CONSUMERS * FRAGMENT_ROWS * config.chunk * staged + scratch + BARRIER_BYTES
+
+
+def misfit(problem: Problem, config: GemmConfig) -> str | None:
+    """Why `config` cannot run `problem`, or None if it can."""
+    width, needed = config.tile_n // problem.ways, shared_memory_bytes(problem, config)
+    if needed > SHARED_MEMORY_BYTES:
+        return f"it needs {needed} bytes of shared memory, and a block has {SHARED_MEMORY_BYTES}"
+    if config.tile_m * config.tile_n > MAX_ACCUMULATOR:
+        return f"tile_m * tile_n must be at most {MAX_ACCUMULATOR} to fit in registers"
+    if width % config.chunk:
+        return f"chunk must divide the {width} columns that each weight has in a tile"
+    if problem.group not in (None, config.chunk):
+        return f"chunk must equal the epilogue's column group, {problem.group}"
+    if problem.split_accumulators and width % 64:
+        return f"paired [in, out] weights need a multiple of 64 columns each, and have {width}"
+    return None

@@ -1,0 +1,163 @@
+"""The kernel itself: its roles, its buffers, and the padding around it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from coda_jax.pallas_kernels.config import (
+    CONSUMERS,
+    FRAGMENT_ROWS,
+    REDUCTION_SCRATCH_BYTES,
+    TILE_K,
+)
+from coda_jax.pallas_kernels.mainloop import Ring
+from coda_jax.pallas_kernels.memory import Ref
+from coda_jax.pallas_kernels.problem import ROWS, Epilogue, Reduction
+from coda_jax.pallas_kernels.reductions import REDUCERS, State
+from coda_jax.pallas_kernels.schedule import CLUSTER, GRID, WARPGROUP, Schedule
+from coda_jax.pallas_kernels.staging import Globals, Staging, TileEpilogue
+
+# Bulk copies move whole swizzle tiles, so arrays are padded to these multiples.
+ROW_MULTIPLE, COLUMN_MULTIPLE = 8, 64
+
+
+class Operands(NamedTuple):
+    """The arrays of a `Problem`. `b[i][way]` multiplies `a[i]`."""
+
+    a: Sequence[jax.Array]
+    b: Sequence[Sequence[jax.Array]]
+    tiles: Sequence[jax.Array] = ()
+    rows: Sequence[jax.Array] = ()
+    columns: Sequence[jax.Array] = ()
+
+
+def _pad(x: jax.Array, *shape: int) -> jax.Array:
+    widths = [(0, to - size) for size, to in zip(x.shape, shape, strict=True)]
+    return x if x.shape == shape else jnp.pad(x, widths)
+
+
+def _padded_shape(schedule: Schedule) -> tuple[int, int]:
+    problem = schedule.problem
+    return pl.align_to(problem.m, ROW_MULTIPLE), pl.align_to(problem.n, COLUMN_MULTIPLE)
+
+
+def _padded(schedule: Schedule, operands: Operands) -> Operands:
+    problem, (m, n) = schedule.problem, _padded_shape(schedule)
+    rows, columns = schedule.covered  # Vectors are read with no check on bounds.
+    ks = [pl.align_to(k, TILE_K) for k in problem.ks]
+    return Operands(
+        [_pad(a, m, k) for a, k in zip(operands.a, ks, strict=True)],
+        [
+            [_pad(b, n, k) if problem.transposed else _pad(b, k, n) for b in ways]
+            for ways, k in zip(operands.b, ks, strict=True)
+        ],
+        [
+            _pad(tile, m, tile.shape[1] if spec.repeated else n)
+            for tile, spec in zip(operands.tiles, problem.tiles_in, strict=True)
+        ],
+        [
+            _pad(v.T, columns // schedule.config.chunk, rows) if v.ndim == 2 else _pad(v, rows)
+            for v in operands.rows
+        ],
+        [_pad(v, columns) for v in operands.columns],
+    )
+
+
+def _partials(schedule: Schedule, reduction: Reduction) -> list[jax.ShapeDtypeStruct]:
+    rows, columns = schedule.covered
+    if reduction.axis == ROWS:
+        shape = (rows // FRAGMENT_ROWS, columns)
+    else:
+        shape = (columns // (schedule.problem.group or schedule.width), rows)
+    return [jax.ShapeDtypeStruct(shape, jnp.float32)] * REDUCERS[reduction.op].size
+
+
+def _finish(schedule: Schedule, reduction: Reduction, state: State) -> jax.Array:
+    problem, finish = schedule.problem, REDUCERS[reduction.op].finish
+    if reduction.axis == ROWS:
+        return finish(state)[: problem.n]
+    if problem.group:
+        return finish([s[None] for s in state])[: problem.n // problem.group, : problem.m].T
+    return finish(state)[: problem.m]
+
+
+def _run(schedule: Schedule, epilogue: Epilogue, inputs: Any, gmem: Globals, scratch: Any) -> None:
+    ring, staging = Ring(schedule, *scratch[0]), Staging(*scratch[1])
+    warpgroup = lax.axis_index(WARPGROUP)
+
+    @pl.when(warpgroup == CONSUMERS)
+    def _producer() -> None:
+        plgpu.set_max_registers(40, action="decrease")
+        ring.produce(inputs.a, inputs.b)
+
+    @pl.when(warpgroup < CONSUMERS)
+    def _consumer() -> None:
+        plgpu.set_max_registers(232, action="increase")
+        first, step = (warpgroup, CONSUMERS) if schedule.config.pingpong else (0, 1)
+
+        @pl.loop(first, schedule.tile_count(), step=step)
+        def _(tile: jax.Array) -> None:
+            pending = TileEpilogue(schedule, gmem, staging, tile)
+            pending.run(epilogue, ring.multiply(tile))
+
+        plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the stores that read it.
+
+
+# Jitted, so that equal launches in every layer share one trace and one lowering.
+@functools.partial(jax.jit, static_argnames=("schedule", "epilogue", "name", "interpret"))
+def launch(
+    operands: Operands, *, schedule: Schedule, epilogue: Epilogue, name: str, interpret: bool
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """Returns the `[m, n]` results and the finished reductions of `schedule.problem`."""
+    problem, operands = schedule.problem, _padded(schedule, operands)
+    overwritten = [out.overwrites for out in problem.tiles_out if out.overwrites is not None]
+    in_place = {i: jax.new_ref(operands.tiles[i]) for i in overwritten}
+    others = [None if i in in_place else tile for i, tile in enumerate(operands.tiles)]
+
+    def body(inputs: Operands, fresh: Sequence[Ref], partials: Any, *scratch: Any) -> None:
+        tiles_in = [in_place.get(i, ref) for i, ref in enumerate(inputs.tiles)]
+        tiles_out = [
+            ref if out.overwrites is None else in_place[out.overwrites]
+            for ref, out in zip(fresh, problem.tiles_out, strict=True)
+        ]
+        gmem = Globals(tiles_in, inputs.rows, inputs.columns, tiles_out, partials)
+        _run(schedule, epilogue, inputs, gmem, scratch)
+
+    shape = _padded_shape(schedule)
+    fresh, partials = plgpu.kernel(
+        body,
+        out_type=(
+            [
+                jax.ShapeDtypeStruct(shape, out.dtype) if out.overwrites is None else None
+                for out in problem.tiles_out
+            ],
+            [_partials(schedule, reduction) for reduction in problem.reductions],
+        ),
+        scratch_types=(Ring.scratch(schedule), Staging.scratch(schedule)),
+        grid=(schedule.clusters,),
+        grid_names=(GRID,),
+        cluster=(schedule.cluster_size,),
+        cluster_names=(CLUSTER,),
+        num_threads=CONSUMERS + 1,
+        thread_name=WARPGROUP,
+        kernel_name=name,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            unsafe_no_auto_barriers=True,  # mainloop.py and staging.py place every barrier.
+            reduction_scratch_bytes=REDUCTION_SCRATCH_BYTES if problem.reduces_rows else 0,
+        ),
+    )(operands._replace(tiles=others))  # type: ignore[arg-type]
+
+    tiles = [
+        tile if out.overwrites is None else jax.freeze(in_place[out.overwrites])
+        for tile, out in zip(fresh, problem.tiles_out, strict=True)
+    ]
+    finished = [_finish(schedule, *pair) for pair in zip(problem.reductions, partials, strict=True)]
+    return [tile[: problem.m, : problem.n] for tile in tiles], finished

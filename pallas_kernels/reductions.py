@@ -1,0 +1,78 @@
+"""Reductions in three parts: within a fragment, between fragments, and after the kernel.
+
+A state is a tuple of float32 vectors. The kernel stores one for each tile, and `finish` combines
+them in a fixed order, so results are the same from run to run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from coda_jax.pallas_kernels.problem import Fragment
+
+State = Sequence[jax.Array]
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+class Reducer(NamedTuple):
+    identity: float
+    size: int
+    start: Callable[[jax.Array, int, Fragment], State]
+    merge: Callable[[State, State], State]
+    finish: Callable[[State], jax.Array]
+
+
+def _plain(identity: float, reduce: Callable, combine: Callable) -> Reducer:
+    return Reducer(
+        identity,
+        1,
+        lambda term, axis, _: [reduce(term, axis=axis)],
+        lambda a, b: [combine(a[0], b[0])],
+        lambda state: reduce(state[0], axis=0),
+    )
+
+
+def _spread(vector: jax.Array, like: jax.Array, axis: int) -> jax.Array:
+    return lax.broadcast_in_dim(vector, like.shape, (1 - axis,))
+
+
+def _start_logsumexp(term: jax.Array, axis: int, _: Fragment) -> State:
+    top = jnp.maximum(term.max(axis), _LOWEST)  # A masked fragment must not give inf - inf.
+    return top, jnp.exp(term - _spread(top, term, axis)).sum(axis)
+
+
+def _merge_logsumexp(a: State, b: State) -> State:
+    top = jnp.maximum(a[0], b[0])
+    return top, a[1] * jnp.exp(a[0] - top) + b[1] * jnp.exp(b[0] - top)
+
+
+def _finish_logsumexp(state: State) -> jax.Array:
+    top = state[0].max(0)
+    return top + jnp.log((state[1] * jnp.exp(state[0] - top[None])).sum(0))
+
+
+def _start_argmax(term: jax.Array, axis: int, fragment: Fragment) -> State:
+    top, index = term.max(axis), fragment.index(axis).astype(jnp.float32)
+    return top, jnp.where(term == _spread(top, term, axis), index, jnp.inf).min(axis)
+
+
+def _merge_argmax(a: State, b: State) -> State:
+    return jnp.maximum(a[0], b[0]), jnp.where(b[0] > a[0], b[1], a[1])
+
+
+def _finish_argmax(state: State) -> jax.Array:
+    first = jnp.where(state[0] == state[0].max(0)[None], state[1], jnp.inf).min(0)
+    return jnp.where(jnp.isfinite(first), first, 0).astype(jnp.int32)  # A NaN matches nothing.
+
+
+REDUCERS = {
+    "sum": _plain(0.0, jnp.sum, jnp.add),
+    "max": _plain(-np.inf, jnp.max, jnp.maximum),
+    "min": _plain(np.inf, jnp.min, jnp.minimum),
+    "logsumexp": Reducer(-np.inf, 2, _start_logsumexp, _merge_logsumexp, _finish_logsumexp),
+    "argmax": Reducer(-np.inf, 2, _start_argmax, _merge_argmax, _finish_argmax),
+}

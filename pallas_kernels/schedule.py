@@ -1,0 +1,69 @@
+"""Which output tiles each block of the persistent grid computes, and in what order."""
+
+import dataclasses
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from coda_jax.pallas_kernels.config import TILE_K, GemmConfig
+from coda_jax.pallas_kernels.problem import Problem
+
+GRID, CLUSTER, WARPGROUP = "grid", "cluster", "warpgroup"
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    problem: Problem
+    config: GemmConfig
+    multiprocessors: int
+
+    @property
+    def width(self) -> int:
+        """Output columns of one tile."""
+        return self.config.tile_n // self.problem.ways
+
+    @property
+    def cluster_size(self) -> int:
+        return self.config.cluster[0] * self.config.cluster[1]
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The output, counted in the tiles of whole clusters."""
+        along_m, along_n = self.config.cluster
+        return (
+            pl.cdiv(self.problem.m, self.config.block_m * along_m),
+            pl.cdiv(self.problem.n, self.width * along_n),
+        )
+
+    @property
+    def covered(self) -> tuple[int, int]:
+        """The rows and columns that the tiles cover: the output and its ragged margin."""
+        along_m, along_n = self.config.cluster
+        return self.grid[0] * along_m * self.config.block_m, self.grid[1] * along_n * self.width
+
+    @property
+    def clusters(self) -> int:
+        return min(self.multiprocessors // self.cluster_size, self.grid[0] * self.grid[1])
+
+    @property
+    def k_steps(self) -> tuple[int, ...]:
+        return tuple(pl.cdiv(k, TILE_K) for k in self.problem.ks)
+
+    def tile_count(self) -> jax.Array:
+        """How many tiles this block computes."""
+        remaining = self.grid[0] * self.grid[1] - lax.axis_index(GRID)
+        return lax.div(remaining + self.clusters - 1, self.clusters)
+
+    def place(self, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The first row and the column number of this block's tile numbered `tile`."""
+        config = self.config
+        band = min(config.band, self.grid[config.band_axis])
+        position = lax.axis_index(GRID) + tile * self.clusters
+        i, j = plgpu.planar_snake(position, self.grid, config.band_axis, band)
+        if config.cluster[0] > 1:
+            i = i * config.cluster[0] + lax.axis_index(CLUSTER)
+        if config.cluster[1] > 1:
+            j = j * config.cluster[1] + lax.axis_index(CLUSTER)
+        return i * config.block_m, j
