@@ -1,0 +1,128 @@
+"""Causal grouped-query attention: cuDNN's where it can run, and XLA's elsewhere."""
+
+import dataclasses
+import functools
+import warnings
+from typing import Literal, Self
+
+import jax
+import jax.numpy as jnp
+
+from coda_jax._jax_private import cudnn_packed_attention
+from coda_jax.models import documents
+from coda_jax.runtime.sharding import over_rows
+
+type Backend = Literal["cudnn", "xla"]
+
+
+def choose_backend(implementation: str | None, dtype: jnp.dtype, head_dim: int) -> Backend:
+    """cuDNN for 16-bit dtypes on an NVIDIA GPU, and wherever the kernels are asked for by name."""
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return "xla"
+    if implementation == "mosaic":
+        return "cudnn"
+    device = jax.config.jax_default_device or jax.default_backend()
+    if isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version:
+        return "xla"
+    generation = int(float(device.compute_capability))
+    if generation >= 8 and head_dim % 8 == 0 and head_dim <= (256 if generation >= 9 else 128):
+        return "cudnn"
+    warnings.warn(
+        f"cuDNN has no attention for head_dim {head_dim} on {device.device_kind}: using XLA's, "
+        "whose memory grows with the square of the length",
+        stacklevel=2,
+    )
+    return "xla"
+
+
+def padded_length(length: int, backend: Backend, has_segments: bool) -> int:
+    """The length that attention runs at. Tokens added at the end affect no others."""
+    if backend == "xla":
+        return length
+    # cuDNN's gradient refuses an odd length. With a mask it has returned NaN for a last tile that
+    # is partly filled, so those rows get whole tiles.
+    return length + -length % (128 if has_segments else 2)
+
+
+def pad_to(length: int, x: jax.Array, mode: str = "constant") -> jax.Array:
+    """Extends the second axis of `x` to `length`."""
+    if x.shape[1] == length:
+        return x
+    return jnp.pad(x, [(0, 0), (0, length - x.shape[1])] + [(0, 0)] * (x.ndim - 2), mode)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """Attention for one batch, prepared once and called by every layer.
+
+    Attributes:
+        backend: Who computes it.
+        window: How many tokens each one attends to, if that limit applies and is not in `mask`.
+        mask: Keeps documents apart, however many there are.
+        spans: Keeps them apart in cuDNN's packed layout, which has a fixed number of slots.
+    """
+
+    backend: Backend = dataclasses.field(metadata={"static": True})
+    window: int | None = dataclasses.field(metadata={"static": True})
+    mask: jax.Array | None = None
+    spans: tuple[jax.Array, jax.Array] | None = None
+
+    @classmethod
+    def prepare(
+        cls,
+        backend: Backend,
+        length: int,
+        window: int | None,
+        segment_ids: jax.Array | None = None,
+        max_documents: int | None = None,
+    ) -> Self:
+        """Attention over rows of `length` tokens, with `segment_ids` of shape [batch, length]."""
+        if window is not None and window >= length:
+            window = None
+        if segment_ids is None:
+            return cls(backend, window)
+        segment_ids = pad_to(padded_length(length, backend, True), segment_ids, "edge")
+        if backend == "cudnn" and max_documents is not None:
+            # JAX takes a single slot to mean that the layout is not packed.
+            spans = functools.partial(documents.spans, slots=max(max_documents, 2))
+            return cls(backend, window, spans=over_rows(spans, (segment_ids,)))
+        # cuDNN takes a mask or a window but not both, so the mask holds the window.
+        mask = functools.partial(documents.mask, window=window)
+        return cls(backend, None, mask=over_rows(mask, (segment_ids,)))
+
+    def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, head_dim: int) -> jax.Array:
+        """Attends over arrays of shape [batch, length, heads * head_dim]."""
+        layout = self.spans or (() if self.mask is None else (self.mask,))
+        with jax.named_scope("attention"):
+            return over_rows(functools.partial(self._on_device, head_dim), (q, k, v, *layout))
+
+    def _on_device(
+        self, head_dim: int, q: jax.Array, k: jax.Array, v: jax.Array, *layout: jax.Array
+    ) -> jax.Array:
+        (batch, length, width), dtype = q.shape, q.dtype
+        if self.backend == "xla" and dtype == jnp.float16:
+            # JAX would ask for a float16 GEMM that accumulates in float32, which only GPUs have.
+            q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
+        padded = padded_length(length, self.backend, bool(layout))
+        q, k, v = (pad_to(padded, x).reshape(batch, padded, -1, head_dim) for x in (q, k, v))
+        if self.spans is not None:
+            if q.size >= 2**31:
+                raise ValueError(
+                    f"max_documents needs fewer than 2³¹ query elements on a device, got {q.size}"
+                )
+            lengths, starts = layout
+            out = cudnn_packed_attention(q, k, v, lengths, starts, self.window)
+        else:
+            out = jax.nn.dot_product_attention(
+                q,
+                k,
+                v,
+                mask=layout[0] if layout else None,
+                is_causal=True,
+                local_window_size=None if self.window is None else (self.window - 1, 0),
+                implementation=self.backend,
+            )
+        return out.reshape(batch, padded, width)[:, :length].astype(dtype)
