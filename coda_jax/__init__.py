@@ -1,1 +1,45 @@
-"""CODA for JAX."""
+"""CODA for JAX: a Transformer layer as GEMMs with epilogues, and a backward derived from them."""
+
+from coda_jax.chain import chain
+from coda_jax.gemm import gemm
+from coda_jax.ir.importer import EpilogueError
+from coda_jax.operands import column_index, per_column, per_row, repeated, row_index, scalar, tile
+from coda_jax.ops import (
+    RMSNorm,
+    linear,
+    linear_residual,
+    linear_residual_norm_linear,
+    linear_rope,
+    linear_swiglu,
+    rope_table,
+)
+from coda_jax.pallas_kernels.config import GemmConfig
+from coda_jax.runtime.implementation import default_implementation
+from coda_jax.runtime.sharding import row_axis
+from coda_jax.stateful import row_logsumexp
+from coda_jax.stream import Stream
+
+__all__ = [
+    "EpilogueError",
+    "GemmConfig",
+    "RMSNorm",
+    "Stream",
+    "chain",
+    "column_index",
+    "default_implementation",
+    "gemm",
+    "linear",
+    "linear_residual",
+    "linear_residual_norm_linear",
+    "linear_rope",
+    "linear_swiglu",
+    "per_column",
+    "per_row",
+    "repeated",
+    "rope_table",
+    "row_axis",
+    "row_index",
+    "row_logsumexp",
+    "scalar",
+    "tile",
+]

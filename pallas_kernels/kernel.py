@@ -1,6 +1,5 @@
 """The kernel itself: its roles, its buffers, and the padding around it."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -109,8 +108,6 @@ def _run(schedule: Schedule, epilogue: Epilogue, inputs: Any, gmem: Globals, scr
         plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the stores that read it.
 
 
-# Jitted, so that equal launches in every layer share one trace and one lowering.
-@functools.partial(jax.jit, static_argnames=("schedule", "epilogue", "name", "interpret"))
 def launch(
     operands: Operands, *, schedule: Schedule, epilogue: Epilogue, name: str, interpret: bool
 ) -> tuple[list[jax.Array], list[jax.Array]]:

@@ -1,0 +1,1 @@
+"""Derives backward epilogues from forward ones, and fuses them along a chain. Internal."""

@@ -1,0 +1,90 @@
+"""Takes the accumulator out of the cotangent of a deferred norm's row scale.
+
+For `z = r * acc`, autodiff gives `dr = Σ acc·dz`. That equals `Σ z·dz / r`, so saving `z` is enough.
+When the outputs are linear in `z` it also equals `Σ out·d_out / r`, and nothing need be saved. Both
+divide by `r`, so they apply only where `r` is an `rsqrt` in the epilogue, which is never 0.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from coda_jax.autodiff.derive import cotangent
+from coda_jax.ir import graph
+from coda_jax.ir.graph import Kind, Node
+from coda_jax.ir.trace import Traced
+
+
+def scaled_accumulators(traced: Traced) -> tuple[Node, dict[Node, Node]] | None:
+    """The row scale, and `z` for each accumulator, if they are used in no other way."""
+    uses = [
+        (arg, node)
+        for node in graph.walk(traced.nodes)
+        for arg in node.args
+        if arg.op == "accumulator"
+    ]
+    scales = {other for acc, node in uses for other in node.args if other is not acc}
+    if len(scales) != 1 or any(node.op == "accumulator" for node in traced.nodes):
+        return None
+    (scale,) = scales
+    is_only_scaled = all(node.op == "mul" for _, node in uses) and len(dict(uses)) == len(uses)
+    if is_only_scaled and scale.op == "rsqrt" and scale.kind == Kind.ROW:
+        return scale, dict(uses)
+    return None
+
+
+def _linear_results(traced: Traced, scaled: Sequence[Node]) -> list[int] | None:
+    """The results that depend on `scaled`, if they are all tiles and linear in it."""
+    linear = set(scaled)
+    for node in graph.walk(traced.nodes):
+        count = sum(arg in linear for arg in node.args)
+        if count and node not in linear:
+            is_sum = node.op in ("add", "sub", "neg", "slice", "concatenate")
+            if not (count == len(node.args) if is_sum else node.op == "mul" and count == 1):
+                return None
+            linear.add(node)
+    return (
+        [i for i, node in enumerate(traced.nodes) if node in linear] if traced.is_smooth else None
+    )
+
+
+def _terms(node: Node) -> list[Node]:
+    return [term for arg in node.args for term in _terms(arg)] if node.op == "add" else [node]
+
+
+def _total(terms: Sequence[Node], axes: Kind) -> Node:
+    add = functools.partial(graph.apply, "add")
+    return graph.reduce("sum", functools.reduce(add, terms, graph.constant(0)), axes)
+
+
+def rewrites(
+    traced: Traced, backward: Sequence[Node], seeded: Sequence[int], kept: Mapping[Node, Node]
+) -> dict[Node, Node]:
+    """Replacements for the sums in `backward` that read an accumulator.
+
+    `kept` holds the results that are stored precisely enough to be read back.
+    """
+    if not (found := scaled_accumulators(traced)):
+        return {}
+    scale, scaled = found
+    linear = _linear_results(traced, list(scaled.values()))
+
+    def reads_accumulator(term: Node) -> bool:
+        is_product = term.op == "mul" and term not in scaled.values()
+        return is_product and any(arg in scaled for arg in term.args)
+
+    replacements = {}
+    for node in graph.walk(backward):
+        if node.op != "reduce" or node.params[0] != "sum" or Kind.ROW in node.params[1]:
+            continue
+        terms, axes = _terms(node.args[0]), node.params[1]
+        if not (matched := [term for term in terms if reads_accumulator(term)]):
+            continue
+        others = [term for term in terms if term not in matched]
+        if linear is not None and len(scaled) == 1 and all(traced.nodes[i] in kept for i in linear):
+            pairs = [(traced.nodes[i], cotangent(traced, i)) for i in linear if i in seeded]
+            products = [graph.apply("mul", *pair) for pair in pairs]
+        else:
+            products = [graph.apply("mul", *(scaled.get(a, a) for a in t.args)) for t in matched]
+        unscaled = graph.apply("div", _total(products, axes), scale)
+        replacements[node] = graph.apply("add", unscaled, _total(others, axes))
+    return replacements

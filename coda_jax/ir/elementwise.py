@@ -1,0 +1,127 @@
+"""The elementwise operations of an epilogue, and how each is spelled in the kernel.
+
+Floats are float32 throughout. The kernel is compiled with the hardware's approximate `exp`, `log`,
+`rsqrt` and `sin`, and the spellings here keep the others within a few float32 roundings of those.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+class Op(NamedTuple):
+    exact: Callable[..., jax.Array]
+    kernel: Callable[..., jax.Array]
+    numpy: Callable[..., Any] | None  # Folds constants.
+
+
+def _logistic(x: jax.Array) -> jax.Array:
+    root = lax.rsqrt(1 + jnp.exp(-x))  # A division costs ten times as much.
+    return root * root
+
+
+def _tanh(x: jax.Array) -> jax.Array:
+    # The hardware's own tanh has 11 bits, too few for soft-capped logits.
+    return jnp.where(jnp.abs(x) < 0.04, x - x * x * x * (1 / 3), 2 * _logistic(2 * x) - 1)
+
+
+def _log1p(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.abs(x) < 0.02, x * (1 + x * (x * (1 / 3) - 0.5)), jnp.log(1 + x))
+
+
+def _expm1(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.abs(x) < 0.02, x * (1 + x * (x * (1 / 6) + 0.5)), jnp.exp(x) - 1)
+
+
+def _round(x: jax.Array) -> jax.Array:
+    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+def _floor(x: jax.Array) -> jax.Array:
+    nearest = _round(x)
+    return jnp.where(nearest > x, nearest - 1, nearest)
+
+
+def _one_turn(x: jax.Array) -> jax.Array:
+    """`x` modulo 2π, in three exact steps: the hardware's sine is good on one turn only."""
+    turns = _round(x * (0.5 / math.pi))
+    high, middle = 6.28125, 0.001934051513671875
+    return x - turns * high - turns * middle - turns * (2 * math.pi - high - middle)
+
+
+def _pow(x: jax.Array, y: jax.Array) -> jax.Array:
+    size = jnp.exp(y * jnp.log(jnp.abs(x)))
+    negative = jnp.where(_round(y) != y, jnp.nan, jnp.where(_round(y / 2) * 2 == y, size, -size))
+    return jnp.where(y == 0, 1.0, jnp.where(x < 0, negative, size))
+
+
+def _integer_pow(x: jax.Array, y: int) -> jax.Array:
+    if y < 0:
+        return 1 / _integer_pow(x, -y)
+    return lax.integer_pow(x, y) if y > 1 else x if y else jnp.ones_like(x)
+
+
+def _convert(x: Any, dtype: np.dtype) -> Any:
+    return x.astype(dtype)
+
+
+def _round_to(x: Any, dtype: np.dtype) -> Any:
+    return x.astype(dtype).astype(np.float32)
+
+
+def _op(exact: Callable, numpy: Callable | None = None, kernel: Callable | None = None) -> Op:
+    return Op(exact, kernel or exact, numpy)
+
+
+OPS = {
+    "abs": _op(lax.abs, np.abs),
+    "add": _op(lax.add, np.add),
+    "and": _op(lax.bitwise_and, np.bitwise_and),
+    "ceil": _op(lax.ceil, np.ceil, lambda x: -_floor(-x)),
+    "convert": _op(_convert, _convert),
+    "cos": _op(lax.cos, np.cos, lambda x: lax.cos(_one_turn(x))),
+    "div": _op(lax.div),
+    "eq": _op(lax.eq, np.equal),
+    "erf": _op(lax.erf),
+    "erfc": _op(lax.erfc, None, lambda x: 1 - lax.erf(x)),
+    "exp": _op(lax.exp, np.exp),
+    "exp2": _op(lax.exp2, np.exp2),
+    "expm1": _op(lax.expm1, np.expm1, _expm1),
+    "floor": _op(lax.floor, np.floor, _floor),
+    "ge": _op(lax.ge, np.greater_equal),
+    "gt": _op(lax.gt, np.greater),
+    "integer_pow": _op(lax.integer_pow, np.power, _integer_pow),
+    "is_finite": _op(lax.is_finite, np.isfinite, lambda x: jnp.abs(x) < jnp.inf),
+    "le": _op(lax.le, np.less_equal),
+    "log": _op(lax.log, np.log),
+    "log1p": _op(lax.log1p, np.log1p, _log1p),
+    "log2": _op(jnp.log2, np.log2),
+    "logistic": _op(lax.logistic, None, _logistic),
+    "lt": _op(lax.lt, np.less),
+    "max": _op(lax.max, np.maximum),
+    "min": _op(lax.min, np.minimum),
+    "mul": _op(lax.mul, np.multiply),
+    "ne": _op(lax.ne, np.not_equal),
+    "neg": _op(lax.neg, np.negative),
+    "not": _op(lax.bitwise_not, np.invert),
+    "one_minus_square": _op(lambda x: (1 - x) * (1 + x)),
+    "or": _op(lax.bitwise_or, np.bitwise_or),
+    "pow": _op(lax.pow, np.power, _pow),
+    "rem": _op(lax.rem, np.fmod),
+    "round": _op(_round, np.rint),
+    "round_to": _op(_round_to, _round_to),
+    "rsqrt": _op(lax.rsqrt, lambda x: 1 / np.sqrt(x)),
+    "sign": _op(lax.sign, np.sign),
+    "sin": _op(lax.sin, np.sin, lambda x: lax.sin(_one_turn(x))),
+    "sqrt": _op(lax.sqrt, np.sqrt),
+    "square": _op(lax.square, np.square),
+    "sub": _op(lax.sub, np.subtract),
+    "tanh": _op(lax.tanh, np.tanh, _tanh),
+    "where": _op(jnp.where, np.where),
+    "xor": _op(lax.bitwise_xor, np.bitwise_xor),
+}

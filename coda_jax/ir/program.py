@@ -1,0 +1,56 @@
+"""An epilogue ready to run: a graph, and how its results are stored."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from coda_jax.ir import graph
+from coda_jax.ir.graph import Kind, Node
+
+
+class Output(NamedTuple):
+    """`node`, broadcast to `kind` and stored as `dtype`, over the operand `overwrites` if set."""
+
+    node: Node
+    kind: Kind
+    dtype: np.dtype
+    overwrites: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    name: str
+    outputs: tuple[Output, ...]
+    columns: int
+    group: int | None = None
+
+    @property
+    def nodes(self) -> list[Node]:
+        return graph.walk(output.node for output in self.outputs)
+
+    @property
+    def operands(self) -> dict[str, Kind]:
+        return {node.params[0]: node.kind for node in self.nodes if node.op == "operand"}
+
+    def trailing_shape(self, kind: Kind) -> tuple[int, ...]:
+        """The shape of an array of this kind, after the rows' dimensions if it has them."""
+        width = self.group or self.columns
+        groups = self.columns // width if Kind.GROUP in kind else 1
+        if Kind.COLUMN in kind:
+            return (groups * width,)
+        return (groups,) if Kind.GROUP in kind else ()
+
+    def describe(self, kind: Kind, dtype: np.dtype, rows: int) -> str:
+        shape = ((rows,) if Kind.ROW in kind else ()) + self.trailing_shape(kind)
+        return f"{dtype.name}[{','.join(map(str, shape))}]"
+
+    def listing(self) -> str:
+        """The program as text that is the same in every process."""
+        numbers = {node: number for number, node in enumerate(self.nodes)}
+        lines = [
+            f"{number} = {node.op}{node.params} {[numbers[arg] for arg in node.args]} {node.kind}"
+            for node, number in numbers.items()
+        ]
+        lines += [f"store {numbers[output.node]} {output[1:]}" for output in self.outputs]
+        return "\n".join(lines)

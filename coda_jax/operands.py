@@ -1,0 +1,69 @@
+"""An epilogue's operands. Each declares its kind: shapes alone are ambiguous when M equals N."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from coda_jax.ir.graph import Kind
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """An array with its kind, as made by `tile`, `per_row` and the other functions here."""
+
+    constructor: str
+    kind: Kind
+    array: Any = None
+
+
+def tile(array: ArrayLike) -> Operand:
+    """An array shaped like the output, `[..., N]`. The epilogue sees `[M, N]`."""
+    return Operand("tile", Kind.TILE, array)
+
+
+def per_row(array: ArrayLike) -> Operand:
+    """One value for each row, `[...]` or `[..., 1]`. The epilogue sees `[M, 1]`."""
+    return Operand("per_row", Kind.ROW, array)
+
+
+def per_column(array: ArrayLike) -> Operand:
+    """One value for each column, `[N]` or `[1, N]`. The epilogue sees `[1, N]`."""
+    return Operand("per_column", Kind.PER_COLUMN, array)
+
+
+def scalar(value: ArrayLike) -> Operand:
+    """One value, which may be traced and have a gradient."""
+    return Operand("scalar", Kind.SCALAR, value)
+
+
+def repeated(array: ArrayLike) -> Operand:
+    """A `[..., group]` array that every column group sees, such as RoPE's table."""
+    return Operand("repeated", Kind.TABLE, array)
+
+
+def row_index() -> Operand:
+    """Each row's number as int32 `[M, 1]`, counted through all leading dimensions."""
+    return Operand("row_index", Kind.ROW)
+
+
+def column_index() -> Operand:
+    """Each column's number in the whole output, as int32 `[1, N]`."""
+    return Operand("column_index", Kind.PER_COLUMN)
+
+
+def checked(operand: Operand, label: str, rows: tuple[int, ...], trailing: tuple[int, ...]) -> Any:
+    """The operand's array in its plain shape: `rows` if it has rows, then `trailing`."""
+    if operand.constructor == "row_index":
+        return jnp.arange(math.prod(rows), dtype=jnp.int32).reshape(rows)
+    array: jax.Array = jnp.asarray(operand.array)
+    shape = (rows if Kind.ROW in operand.kind else ()) + trailing
+    kept = {Kind.ROW: (*rows, 1), Kind.PER_COLUMN: (1, *trailing)}.get(operand.kind)
+    if array.shape not in (shape, kept):
+        raise ValueError(f"{label} must have shape {shape}, got {array.shape}")
+    if array.dtype.kind == "c" or array.dtype in (jnp.uint32, jnp.uint64):
+        raise TypeError(f"{label} must hold floats, booleans or int32 values, got {array.dtype}")
+    return array.reshape(shape)

@@ -1,0 +1,1 @@
+"""Runs a program: on the kernel, in the interpreter, or on whole arrays. Internal."""

@@ -1,0 +1,96 @@
+"""Evaluates a graph on whole arrays: the XLA path, and the vector work around a kernel."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from coda_jax.ir.elementwise import OPS
+from coda_jax.ir.graph import Kind, Node
+from coda_jax.ir.program import Output, Program
+
+_AXES = (Kind.ROW, Kind.GROUP, Kind.COLUMN)
+_REDUCE = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min, "logsumexp": jax.nn.logsumexp}
+_ACROSS_DEVICES = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}
+
+
+class Product(NamedTuple):
+    """`x` times each of `weights`: one term of each accumulator."""
+
+    x: jax.Array
+    weights: tuple[jax.Array, ...]
+
+
+def multiply(x: jax.Array, w: jax.Array, transposed: bool, dtype: np.dtype) -> jax.Array:
+    contracted = ((x.ndim - 1,), (1 if transposed else 0,))
+    return lax.dot_general(x, w, (contracted, ((), ())), preferred_element_type=dtype)
+
+
+@dataclasses.dataclass
+class Evaluator:
+    """Computes nodes as `[rows, groups, columns]` arrays, of size 1 where they do not vary.
+
+    Attributes:
+      row_axes: The mesh axes over which the rows are split; `rows` counts this device's.
+      known: The nodes computed so far. A caller may add those that it computed by other means.
+    """
+
+    program: Program
+    rows: int
+    operands: Mapping[str, jax.Array]
+    row_axes: Sequence[str]
+    known: dict[Node, jax.Array] = dataclasses.field(default_factory=dict)
+
+    def shape(self, kind: Kind) -> tuple[int, ...]:
+        width = self.program.group or self.program.columns
+        sizes = (self.rows, self.program.columns // width, width)
+        return tuple(size if axis in kind else 1 for axis, size in zip(_AXES, sizes, strict=True))
+
+    def array(self, node: Node, kind: Kind) -> jax.Array:
+        """`node` in the layout of an operand of `kind`."""
+        rows = (self.rows,) if Kind.ROW in kind else ()
+        spread = jnp.broadcast_to(self(node), self.shape(kind))
+        return (
+            spread.reshape(*rows, *self.program.trailing_shape(kind)) if kind else spread[0, 0, 0]
+        )
+
+    def reduce(self, op: str, x: jax.Array, axes: Kind) -> jax.Array:
+        if op == "argmax":
+            return jnp.argmax(x, axis=2, keepdims=True).astype(jnp.int32)
+        dimensions = tuple(i for i, axis in enumerate(_AXES) if axis in axes)
+        x = _REDUCE[op](x, axis=dimensions, keepdims=True)
+        if Kind.ROW in axes and self.row_axes:
+            x = _ACROSS_DEVICES[op](x, tuple(self.row_axes))
+        return x
+
+    def __call__(self, node: Node) -> jax.Array:
+        if node not in self.known:
+            self.known[node] = self._compute(node)
+        return self.known[node]
+
+    def _compute(self, node: Node) -> jax.Array:
+        args = [self(arg) for arg in node.args]
+        match node.op:
+            case "operand":
+                array = self.operands[node.params[0]]
+                return array.reshape(self.shape(node.kind)).astype(node.dtype)
+            case "constant":
+                return jnp.full((1, 1, 1), node.params[0], node.dtype)
+            case "column_index":
+                return lax.iota(node.dtype, self.program.columns).reshape(self.shape(node.kind))
+            case "slice":
+                return lax.slice_in_dim(args[0], *node.params, axis=2)
+            case "concatenate":
+                outer = self.shape(node.kind)[:2]
+                parts = zip(args, node.params, strict=True)
+                return jnp.concatenate([jnp.broadcast_to(x, (*outer, w)) for x, w in parts], axis=2)
+            case "reduce":
+                return self.reduce(node.params[0], args[0], node.params[1])
+        return OPS[node.op].exact(*args, *node.params)
+
+    def output(self, out: Output) -> jax.Array:
+        return self.array(out.node, out.kind).astype(out.dtype)

@@ -1,0 +1,158 @@
+"""Runs a program on the Mosaic GPU kernel."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from coda_jax.ir.graph import BOOL, FULL, INT, Kind, Node
+from coda_jax.ir.program import Program
+from coda_jax.pallas_kernels import kernel
+from coda_jax.pallas_kernels.config import GemmConfig
+from coda_jax.pallas_kernels.kernel import Operands
+from coda_jax.pallas_kernels.problem import ROWS, Problem, RowIn, TileIn, TileOut
+from coda_jax.pallas_kernels.schedule import Schedule
+from coda_jax.runtime import implementation as implementations
+from coda_jax.runtime import launches, tuning
+from coda_jax.runtime.arrays import Evaluator, Product
+from coda_jax.runtime.implementation import KERNEL_DTYPES, Implementation
+from coda_jax.runtime.partition import partition
+
+
+def _tile(evaluator: Evaluator, node: Node) -> jax.Array:
+    if node.op == "operand":
+        array = evaluator.operands[node.params[0]]
+        if array.dtype in KERNEL_DTYPES:
+            return array
+    array = evaluator.array(node, node.kind)
+    return array.astype(jnp.bfloat16) if node.dtype == BOOL else array
+
+
+def _vector(evaluator: Evaluator, node: Node, kind: Kind) -> jax.Array:
+    return evaluator.array(node, kind).astype(INT if node.dtype == BOOL else node.dtype)
+
+
+def operands(evaluator: Evaluator, products: Sequence[Product]) -> Operands:
+    """The kernel's arrays. XLA computes the vectors among them."""
+    epilogue = partition(evaluator.program)
+    return Operands(
+        [product.x for product in products],
+        [product.weights for product in products],
+        [_tile(evaluator, node) for node in epilogue.tiles],
+        [_vector(evaluator, node, node.kind | Kind.ROW) for node in epilogue.rows],
+        [_vector(evaluator, node, Kind.PER_COLUMN) for node in epilogue.columns],
+    )
+
+
+def problem(program: Program, arrays: Operands, transposed: bool) -> Problem:
+    epilogue = partition(program)
+    slots = {node.params[0]: i for i, node in enumerate(epilogue.tiles) if node.op == "operand"}
+    return Problem(
+        m=arrays.a[0].shape[0],
+        n=program.columns,
+        ks=tuple(a.shape[1] for a in arrays.a),
+        dtype=arrays.a[0].dtype,
+        transposed=transposed,
+        ways=len(arrays.b[0]),
+        group=program.group,
+        tiles_in=tuple(
+            TileIn(tile.dtype, repeated=node.kind == Kind.TABLE)
+            for tile, node in zip(arrays.tiles, epilogue.tiles, strict=True)
+        ),
+        rows_in=tuple(RowIn(per_group=Kind.GROUP in node.kind) for node in epilogue.rows),
+        columns_in=len(epilogue.columns),
+        tiles_out=tuple(TileOut(out.dtype, slots.get(out.overwrites)) for out in epilogue.stores),
+        reductions=epilogue.reductions,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A program's kernel, for any number of rows."""
+
+    program: Program
+    transposed: bool
+    implementation: Implementation
+    config: GemmConfig | None
+
+    def __call__(self, arrays: Operands) -> Any:
+        call = jax.custom_batching.custom_vmap(lambda arrays: self._launch(arrays))
+        call.def_vmap(self._batched)
+        return call(arrays)
+
+    def _launch(self, arrays: Operands) -> Any:
+        task = problem(self.program, arrays, self.transposed)
+        config, reason = tuning.configure(task, self.config)
+        count = implementations.multiprocessors(self.implementation)
+        return _jitted(self, Schedule(task, config, count), reason)(arrays)
+
+    def _batched(self, size: int, batched: Sequence[Operands], arrays: Operands) -> Any:
+        """Folds the batch into the rows when they share everything else; otherwise loops."""
+        (mask,) = batched
+        shares_weights = not any(jax.tree.leaves((mask.b, mask.columns)))
+        if shares_weights and all(axis != ROWS for _, axis in partition(self.program).reductions):
+
+            def fold(x: jax.Array, is_batched: bool) -> jax.Array:
+                return lax.collapse(x if is_batched else lax.broadcast(x, (size,)), 0, 2)
+
+            fields = ("a", "tiles", "rows")
+            folded = {f: jax.tree.map(fold, getattr(arrays, f), getattr(mask, f)) for f in fields}
+            results = self(arrays._replace(**folded))
+            results = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), results)
+        else:
+
+            def one(i: jax.Array) -> Any:
+                return self(jax.tree.map(lambda x, is_b: x[i] if is_b else x, arrays, mask))
+
+            results = lax.map(one, jnp.arange(size))
+        return results, jax.tree.map(lambda _: True, results)
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(owner: Kernel, schedule: Schedule, reason: str) -> Any:
+    """One jitted function for each distinct kernel, so that it is traced and lowered once."""
+    task, program = schedule.problem, owner.program
+    shape = (task.m, task.n * task.ways, sum(task.ks))
+    name = launches.unique_name(program.name, shape, program.listing(), schedule)
+    epilogue = partition(program)
+    describe = functools.partial(program.describe, rows=task.m)
+    loads = [describe(n.kind, t.dtype) for n, t in zip(epilogue.tiles, task.tiles_in, strict=True)]
+    loads += [describe(node.kind, node.dtype) for node in (*epilogue.rows, *epilogue.columns)]
+    stores = [describe(out.kind, out.dtype) for out in (*epilogue.stores, *epilogue.reduced)]
+    launch = launches.Launch(
+        name, owner.implementation, shape, tuple(loads), tuple(stores), schedule.config, reason
+    )
+    interpret = owner.implementation == "interpret"
+    return launches.record(
+        launch,
+        functools.partial(
+            kernel.launch, schedule=schedule, epilogue=epilogue, name=name, interpret=interpret
+        ),
+    )
+
+
+def run(evaluator: Evaluator, call: Kernel, arrays: Operands) -> list[jax.Array]:
+    """Launches the kernel, and has XLA finish what follows its reductions."""
+    epilogue = partition(evaluator.program)
+    tiles, reductions = call(arrays)
+    stored = dict(zip(epilogue.stores, tiles, strict=True))
+    for out, tile in stored.items():
+        if out.dtype == out.node.dtype and out.node.kind == Kind.TILE:
+            evaluator.known[out.node] = tile.reshape(evaluator.shape(Kind.TILE))
+
+    for node, (op, axis), x in zip(epilogue.reduced, epilogue.reductions, reductions, strict=True):
+        per_row = Kind.PER_GROUP if evaluator.program.group else Kind.ROW
+        x = x.reshape(evaluator.shape(Kind.PER_COLUMN if axis == ROWS else per_row))
+        if node.width != FULL:
+            x = x[..., : node.width]
+        is_finished = op in ("argmax", "logsumexp")
+        evaluator.known[node] = x if is_finished else evaluator.reduce(op, x, node.params[1])
+
+    return [
+        stored[out] if out.kind == Kind.TILE else evaluator.output(out)
+        for out in evaluator.program.outputs
+    ]

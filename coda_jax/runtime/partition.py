@@ -1,0 +1,124 @@
+"""Splits a program into the kernel's part and the vector work before and after it.
+
+The kernel computes only what is as large as a tile. Vectors such as `rsqrt(mean_square + eps)`
+are computed before it, and whatever follows a finished reduction after it, both by XLA.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from coda_jax.ir import graph
+from coda_jax.ir.elementwise import OPS
+from coda_jax.ir.graph import BOOL, FLOAT, FULL, Kind, Node
+from coda_jax.ir.program import Output, Program
+from coda_jax.pallas_kernels.problem import COLUMNS, ROWS, Fragment, Reduction
+
+
+def _is_loaded(node: Node) -> bool:
+    """Whether the kernel reads this node from memory, and does not compute it."""
+    if node.op in ("operand", "constant", "accumulator", "column_index"):
+        return node.op == "operand"
+    if node.op == "reduce":
+        return node.crosses_tiles or not node.args[0].is_tile
+    return not (node.is_tile or node.kind == Kind.PER_GROUP or node.width != FULL)
+
+
+def _starts_in_kernel(node: Node) -> bool:
+    return node.op == "reduce" and node.args[0].kind == Kind.TILE and node.params[1] != Kind.GROUP
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelEpilogue:
+    """The part of a program that runs in the kernel, as `pallas_kernels` calls it.
+
+    Attributes:
+      tiles, rows, columns: The nodes that it loads.
+      stores: The tiles that it stores.
+      reduced: The reductions that it starts.
+    """
+
+    tiles: tuple[Node, ...]
+    rows: tuple[Node, ...]
+    columns: tuple[Node, ...]
+    stores: tuple[Output, ...]
+    reduced: tuple[Node, ...]
+
+    @property
+    def reductions(self) -> tuple[Reduction, ...]:
+        axes = [COLUMNS if Kind.COLUMN in node.params[1] else ROWS for node in self.reduced]
+        return tuple(Reduction(n.params[0], a) for n, a in zip(self.reduced, axes, strict=True))
+
+    def __call__(self, fragment: Fragment) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
+        rows, full = fragment.shape
+
+        def spread(x: jax.Array, width: int) -> jax.Array:
+            return x if x.ndim == 2 else lax.broadcast_in_dim(x, (rows, width), (0,) * x.ndim)
+
+        @functools.cache
+        def value(node: Node) -> jax.Array:
+            """`[rows, width]` if the node varies along columns; else `[rows]`, or a constant."""
+            if node in self.tiles:
+                x = fragment.tile(self.tiles.index(node))
+            elif node in self.rows:
+                x = fragment.row_vector(self.rows.index(node))
+            elif node in self.columns:
+                x = fragment.column_vector(self.columns.index(node))
+            else:
+                return compute(node, [value(arg) for arg in node.args])
+            return x != 0 if node.dtype == BOOL else x.astype(node.dtype)
+
+        def compute(node: Node, args: list[jax.Array]) -> jax.Array:
+            match node.op:
+                case "constant":
+                    return jnp.array(node.params[0], node.dtype)
+                case "accumulator":
+                    return fragment.accumulator(*node.params)
+                case "column_index":
+                    return fragment.index(COLUMNS)
+                case "slice":
+                    return lax.slice(args[0], (0, node.params[0]), (rows, node.params[1]))
+                case "concatenate":
+                    return jnp.concatenate(list(map(spread, args, node.params)), axis=1)
+                case "reduce":
+                    return getattr(jnp, node.params[0])(args[0], axis=1)
+            if Kind.COLUMN in node.kind or node.is_tile:
+                args = [spread(x, node.width or full) if x.ndim else x for x in args]
+            return OPS[node.op].kernel(*args, *node.params)
+
+        def term(node: Node) -> jax.Array:
+            x = value(node.args[0])
+            if node.width == FULL:
+                return x
+            return jnp.concatenate([x, jnp.zeros((rows, full - node.width), x.dtype)], axis=1)
+
+        stored = [spread(value(out.node), full) for out in self.stores]
+        return stored, [term(node) for node in self.reduced]
+
+
+@functools.lru_cache(maxsize=1024)
+def partition(program: Program) -> KernelEpilogue:
+    stores = [out for out in program.outputs if out.kind == Kind.TILE]
+    vectors = [out.node for out in program.outputs if out.kind != Kind.TILE]
+
+    def is_edge(node: Node) -> bool:
+        return _starts_in_kernel(node) or node.kind == Kind.TILE
+
+    edge = [node for node in graph.walk(vectors, stop=is_edge) if is_edge(node)]
+    reduced = [node for node in edge if _starts_in_kernel(node)]
+    # A sum over groups alone (the gradient of a table) is left to XLA, from a float32 tile.
+    stores += [Output(node, Kind.TILE, FLOAT) for node in edge if not _starts_in_kernel(node)]
+
+    roots = [out.node for out in stores] + [node.args[0] for node in reduced]
+    loaded = [node for node in graph.walk(roots, stop=_is_loaded) if _is_loaded(node)]
+    return KernelEpilogue(
+        tiles=tuple(node for node in loaded if node.is_tile),
+        rows=tuple(node for node in loaded if Kind.COLUMN not in node.kind),
+        columns=tuple(node for node in loaded if Kind.COLUMN in node.kind and not node.is_tile),
+        stores=tuple(dict.fromkeys(stores)),
+        reduced=tuple(reduced),
+    )

@@ -1,0 +1,124 @@
+"""Runs a function on each device's rows. A kernel is opaque to XLA, which cannot split it."""
+
+import contextlib
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding
+
+_row_axes = jax.make_user_context(default_value=("data",))
+
+
+def row_axis(*names: str) -> contextlib.AbstractContextManager[None]:
+    """Names the mesh axes that split the activations' first dimension. The default is `"data"`.
+
+    Only Auto axes need it, since they hide an array's sharding while it is traced. Enter it
+    around the call of the jitted step, beside `jax.set_mesh`.
+    """
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"row_axis takes the names of mesh axes, got {names!r}")
+    return _row_axes(names)
+
+
+def _axes(entry: Any) -> tuple[str, ...]:
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def _auto_row_axes(mesh: AbstractMesh, shape: tuple[int, ...]) -> tuple[str, ...]:
+    wanted = _row_axes.value
+    if all(mesh.shape[axis] == 1 for axis in mesh.auto_axes) or not wanted:
+        return ()
+    found = tuple(axis for axis in wanted if axis in mesh.auto_axes)
+    devices = math.prod(mesh.shape[axis] for axis in found)
+    if missing := [axis for axis in wanted if axis not in mesh.axis_names]:
+        problem = f"the mesh {dict(mesh.shape)} has no axis {missing[0]!r} (see coda.row_axis)"
+    elif found and (not shape or shape[0] % devices):
+        problem = f"{devices} devices do not divide the first dimension of the rows {shape}"
+    else:
+        return found
+    warnings.warn(f"coda_jax computes all rows on every device: {problem}", stacklevel=2)
+    return ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """The leading dimensions of an activation, and how they are spread over devices.
+
+    Attributes:
+      mesh: None when there is nothing to split, as inside a `shard_map` over every axis.
+      spec: The mesh axes of each leading dimension.
+      varying: The axes of the caller's `shard_map` along which the rows differ.
+    """
+
+    shape: tuple[int, ...]
+    mesh: AbstractMesh | None
+    spec: tuple[tuple[str, ...], ...]
+    varying: frozenset[str]
+
+    @classmethod
+    def of(cls, aval: Any, dimensions: int | None = None) -> "Rows":
+        """The rows of an array's type: its first `dimensions`, by default all but the last."""
+        shape = aval.shape[: -1 if dimensions is None else dimensions]
+        context = jax.sharding.get_abstract_mesh()
+        mesh = aval.sharding.mesh if context.empty else context
+        varying = aval.manual_axis_type.varying
+        if not mesh.explicit_axes and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes):
+            return cls(shape, None, ((),) * len(shape), varying)
+        spec = [_axes(entry) for entry in (*aval.sharding.spec, *[None] * len(shape))[: len(shape)]]
+        if found := _auto_row_axes(mesh, shape):
+            spec[0] += found
+        return cls(shape, mesh, tuple(spec), varying)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return sum(self.spec, ())
+
+    def partition(self, is_row: bool, explicit_only: bool = False) -> jax.P:
+        """The spec of an array that has these rows, or of one that every device has whole."""
+        keep = self.mesh.explicit_axes if explicit_only and self.mesh else self.axes
+        spec = [tuple(axis for axis in axes if axis in keep) or None for axes in self.spec]
+        return jax.P(*spec) if is_row else jax.P()
+
+    def map(self, fn: Callable[..., Any], args: Any, are_rows: Any, returns_rows: Any) -> Any:
+        """`fn(*args)` on each device. The two trees of booleans say which arrays have rows."""
+        mesh = self.mesh
+        if mesh is None:
+            return fn(*args)
+
+        def place(is_row: bool, tree: Any) -> Any:
+            sharding = NamedSharding(mesh, self.partition(is_row, explicit_only=True))
+            return jax.tree.map(lambda x: jax.reshard(x, sharding), tree)
+
+        if mesh.explicit_axes:
+            args = jax.tree.map(place, are_rows, args)
+        return jax.shard_map(
+            fn,
+            mesh=mesh,
+            in_specs=jax.tree.map(self.partition, are_rows),
+            out_specs=jax.tree.map(self.partition, returns_rows),
+            axis_names=frozenset(mesh.axis_names) - frozenset(mesh.manual_axes),
+            check_vma=False,
+        )(*args)
+
+
+def vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
+    """Types `x` as differing along `axes` of the caller's `shard_map`."""
+    missing = axes - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Gives all `arrays` one type, so that JAX sums the gradients of the replicated ones."""
+    axes = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+    return [vary(x, axes) for x in arrays]
+
+
+def over_rows(fn: Callable[..., Any], rows: Sequence[Any], shared: Sequence[Any] = ()) -> Any:
+    """`fn(*rows, *shared)`, with `rows` and all results split along their first dimension."""
+    layout = Rows.of(jax.typeof(jax.tree.leaves(rows)[0]), dimensions=1)
+    return layout.map(fn, (*rows, *shared), (True,) * len(rows) + (False,) * len(shared), True)

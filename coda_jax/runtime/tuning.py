@@ -1,0 +1,29 @@
+"""Finds the config for a problem."""
+
+from coda_jax.pallas_kernels import rule
+from coda_jax.pallas_kernels.config import GemmConfig, misfit
+from coda_jax.pallas_kernels.problem import Problem
+
+
+def obstacle(problem: Problem) -> str | None:
+    """Why no config can run `problem`, or None if one can."""
+    if rule.choose(problem):
+        return None
+    if problem.group:
+        return (
+            f"no tile holds a column group of {problem.group} with this epilogue. A group must "
+            "be a multiple of 16 that divides 192 or 256, and its staged tiles must fit on chip"
+        )
+    tiles = len(problem.tiles_in) + len(problem.tiles_out)
+    return f"the epilogue's {tiles} tile operands and results do not fit in shared memory"
+
+
+def configure(problem: Problem, given: GemmConfig | None) -> tuple[GemmConfig, str]:
+    """The config to run, and where it came from."""
+    if given is not None:
+        if reason := misfit(problem, given):
+            raise ValueError(f"config cannot run this GEMM: {reason}. Got {given}")
+        return given, "given"
+    if config := rule.choose(problem):
+        return config, "rule"
+    raise ValueError(f"the kernel cannot run this GEMM: {obstacle(problem)}")

@@ -1,0 +1,36 @@
+"""A reduction that carries a running state across a row's tiles."""
+
+import jax
+import jax.numpy as jnp
+
+from coda_jax.ir.importer import ROW_LOGSUMEXP
+
+
+def _logsumexp(z: jax.Array) -> jax.Array:
+    top = z.max(axis=1)
+    return top + jnp.log(jnp.exp(z - top[:, None]).sum(axis=1))
+
+
+_logsumexp.__name__ = ROW_LOGSUMEXP  # The name by which an epilogue's reader knows it.
+_marked = jax.custom_jvp(jax.jit(_logsumexp))
+
+
+@_marked.defjvp
+def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    result = _marked(*primals)
+    return result, (tangents[0] * jnp.exp(primals[0] - result[:, None])).sum(axis=1)
+
+
+def row_logsumexp(z: jax.Array) -> jax.Array:
+    """`log Σ exp(z)` along each row of a tile, for an epilogue to return.
+
+    The kernel keeps a running maximum and a running sum, so the tile need not be stored.
+
+    >>> import jax.numpy as jnp, coda_jax as coda
+    >>> x, w = jnp.zeros((2, 8), jnp.bfloat16), jnp.zeros((8, 257))
+    >>> print(f"{coda.gemm(x, w, coda.row_logsumexp)[0]:.4f}")
+    5.5491
+    """
+    if z.ndim != 2:
+        raise ValueError(f"z must be a tile of [rows, columns], got shape {z.shape}")
+    return _marked(z)
