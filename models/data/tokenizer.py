@@ -155,7 +155,7 @@ def _end_token(folder: Path, vocab: dict[str, int]) -> int:
             return vocab[token]
     ids = _read_json(folder / "config.json").get("eos_token_id")
     first = ids[0] if isinstance(ids, list) and ids else ids
-    if first in vocab.values():
+    if isinstance(first, int) and first in vocab.values():
         return first
     raise InputError(
         f"{folder} names no token to end a document with. Set `eos_token` in tokenizer_config.json."

@@ -1,0 +1,182 @@
+"""A whole run of `coda-jax train`, from the options to the export."""
+
+import contextlib
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+import coda_jax as coda
+from coda_jax.models.data.errors import InputError
+from coda_jax.models.training import inputs, output
+from coda_jax.models.training.checkpoints import Checkpoints
+from coda_jax.models.training.export import check_export, export
+from coda_jax.models.training.loop import Loop
+from coda_jax.models.training.network import Network
+from coda_jax.models.training.optimizer import make_optimizer
+from coda_jax.models.training.options import Options, Recipe, make_recipe
+from coda_jax.models.training.origin import Origin, find_origin, find_tokenizer, fit
+from coda_jax.models.training.placement import Placement
+from coda_jax.models.training.report import Report
+from coda_jax.models.training.settings import check_processes_agree, check_resume, make_settings
+from coda_jax.models.training.step import TrainState
+
+_KEEP = 2
+_IMPLEMENTATIONS = {
+    "mosaic": "mosaic (the fused kernels)",
+    "interpret": "interpret (the fused kernels in Pallas's interpreter)",
+    "xla": "xla (the fused kernels need a Hopper GPU and bfloat16)",
+}
+
+
+def train(options: Options, devices: Sequence[jax.Device] | None = None) -> TrainState:
+    """Trains on `devices`, by default all of them, and returns the final state."""
+    is_first = not options.process_id
+    report = Report(quiet=not is_first)
+    if options.export:
+        check_export(options.export, options.output)
+    corpora = inputs.find_corpora(options)
+    named_origin = find_origin(options.model) if options.model is not None else None
+    tokenizer_name, tokenizer = find_tokenizer(options, named_origin)
+    report.fact("tokenizer", tokenizer_name)
+
+    with contextlib.ExitStack() as stack:
+        if options.output:
+            stack.enter_context(output.claim(options.output, lock=is_first))
+        # Before the processes join, so that none waits at a barrier while a corpus is tokenized.
+        stores = {
+            name: inputs.load_store(name, corpus, tokenizer, options, report)
+            for name, corpus in corpora.items()
+        }
+        if options.coordinator:
+            _join(options)
+        placement = Placement(devices or jax.devices(), options.shard_parameters)
+        origin = fit(
+            named_origin or find_origin("tiny" if placement.on_cpu else "small"), tokenizer
+        )
+
+        checkpoints, done, saved = None, 0, None
+        if options.output:
+            checkpoints = Checkpoints(options.output / "checkpoints", options.keep or _KEEP)
+            stack.callback(checkpoints.close)
+            done = checkpoints.latest_step() or 0
+            saved = checkpoints.settings(done) if done else None
+        recipe = make_recipe(
+            options,
+            on_cpu=placement.on_cpu,
+            learning_rate=origin.learning_rate,
+            max_length=origin.config.max_position_embeddings,
+            warmup=saved["recipe"]["warmup_steps"] if saved else None,
+        )
+        batches = inputs.Batches(stores, recipe, options, placement)
+        settings = make_settings(
+            recipe,
+            origin.config,
+            tokens=stores["data"].digest,
+            held_out=batches.order.held_out,
+            weights=origin.weights_digest(),
+        )
+        check_processes_agree(settings, options, done)
+        changes = check_resume(saved, settings, override=options.override) if saved else []
+        if done > recipe.steps:
+            raise InputError(f"--steps is {recipe.steps}, but the run has already taken {done}.")
+
+        stack.enter_context(placement.active())
+        _check_implementation(options, recipe, placement)
+        network = Network(origin, recipe, options, batches.max_documents)
+        _introduce(report, options, recipe, origin, network, placement, batches)
+        with report.waiting("Loading"):
+            state = _first_state(network, recipe, placement, checkpoints, done)
+        if done:
+            report.fact("resuming", ", ".join([f"from the checkpoint of step {done}", *changes]))
+        metrics = None
+        if options.output and is_first:
+            metrics = output.MetricsFile(options.output / "metrics.jsonl", done or -1)
+            stack.callback(metrics.close)
+        if done < recipe.steps:
+            loss = network.summed_loss
+            loop = Loop(recipe, options, loss, batches, settings, report, checkpoints, metrics)
+            state = loop.run(state, done)
+        else:
+            report.line("The run is already complete.")
+        if options.export:
+            export(options.export, network.model(state.params), tokenizer, origin)
+            report.line(f"Exported the model and its tokenizer to {options.export}.")
+    if not (options.output or options.export):
+        report.line("Nothing was saved: --output keeps checkpoints, and --export the model.")
+    return state
+
+
+def _join(options: Options) -> None:
+    # That service would catch SIGTERM and keep the process alive.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        options.coordinator,
+        options.num_processes,
+        options.process_id,
+        cluster_detection_method="deactivate",
+    )
+
+
+def _check_implementation(options: Options, recipe: Recipe, placement: Placement) -> None:
+    named = options.implementation
+    if named in ("mosaic", "interpret") and recipe.dtype != "bfloat16":
+        raise InputError(f"--implementation {named} needs --dtype bfloat16.")
+    if named == "mosaic" and coda.default_implementation(jnp.dtype(recipe.dtype)) != named:
+        kind = placement.devices[0].device_kind
+        raise InputError(f"--implementation mosaic needs a Hopper GPU, and JAX found: {kind}.")
+    if named == "interpret" and (len(placement.devices) > 1 or options.remat):
+        raise InputError("--implementation interpret needs a single device, and no --remat.")
+
+
+def _first_state(
+    network: Network,
+    recipe: Recipe,
+    placement: Placement,
+    checkpoints: Checkpoints | None,
+    done: int,
+) -> TrainState:
+    optimizer = make_optimizer(recipe)
+    shapes = TrainState(network.shapes, jax.eval_shape(optimizer.init, network.shapes))
+    if checkpoints is not None and done:
+        return checkpoints.restore(done, placement.describe(shapes))
+    params = network.initial_parameters(placement)
+    shardings = jax.tree.map(placement.of_state, shapes.opt_state)
+    return TrainState(params, jax.jit(optimizer.init, out_shardings=shardings)(params))
+
+
+def _introduce(
+    report: Report,
+    options: Options,
+    recipe: Recipe,
+    origin: Origin,
+    network: Network,
+    placement: Placement,
+    batches: inputs.Batches,
+) -> None:
+    size = sum(param.size for param in network.shapes.values())
+    start = "pretrained" if origin.folder else "random"
+    report.fact("model", f"{origin.name}, {size:,} parameters, {start} start, {recipe.dtype}")
+
+    where = [f"{len(placement.devices)} x {placement.devices[0].device_kind}"]
+    where += [f"{jax.process_count()} processes"] * (jax.process_count() > 1)
+    where += ["sharded parameters"] * options.shard_parameters
+    report.fact("devices", ", ".join(where))
+    implementation = options.implementation or coda.default_implementation(jnp.dtype(recipe.dtype))
+    report.fact("implementation", _IMPLEMENTATIONS[implementation])
+
+    rows = batches.order.rows - batches.order.held_out
+    report.fact(
+        "plan",
+        f"{recipe.steps:,} steps of {recipe.batch_size:,} x {recipe.length:,} tokens: "
+        f"{recipe.steps * recipe.batch_size / rows:,.2f} passes over {rows:,} rows, "
+        f"with {len(batches.eval_numbers):,} more held out",
+    )
+    if fillers := batches.shape[0] * batches.shape[1] - recipe.batch_size:
+        report.fact(
+            "note",
+            f"each step also computes {fillers} empty rows, as --batch-size is no multiple of "
+            f"devices x --accumulate ({len(placement.devices) * options.accumulate})",
+        )
+    if recipe.length > (context := origin.config.max_position_embeddings):
+        report.fact("note", f"--length exceeds the model's max_position_embeddings, {context:,}")

@@ -1,0 +1,74 @@
+"""One very small run, and ways to start it with changes."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from coda_jax.models.training.options import Options, flag
+from coda_jax.models.training.run import train
+
+SAMPLES = Path(__file__).parent / "samples"
+ROOT = Path(__file__).parents[2]
+
+# Rows differ in their number of targets, and without clipping a gradient's scale shows.
+MICRO = {
+    "model": str(SAMPLES / "micro" / "config.json"),
+    "data": [SAMPLES / "notes.jsonl", SAMPLES / "notes.txt"],
+    "packing": "isolated",
+    "steps": 8,
+    "batch_size": 6,
+    "length": 16,
+    "learning_rate": 0.02,
+    "warmup_steps": 2,
+    "clip_norm": 0.0,
+    "eval_rows": 3,
+    "eval_every": 4,
+}
+
+
+def run(devices=1, **changes):
+    """Runs in this process, on CPU devices."""
+    return train(Options(**MICRO | changes), jax.devices("cpu")[:devices])
+
+
+def arguments(**changes):
+    words = ["train"]
+    for name, value in (MICRO | changes).items():
+        for item in value if isinstance(value, list) else [value]:
+            words += (
+                [] if item is None else [flag(name)] if item is True else [flag(name), str(item)]
+            )
+    return words
+
+
+@contextlib.contextmanager
+def start(words, **environment):
+    """Runs the command in a process of its own, on one CPU device."""
+    command = [sys.executable, "-m", "coda_jax.models.cli", *words]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"} | environment
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, **output) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def metrics(folder):
+    """The records of a run, without the timings."""
+    records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [{key: value for key, value in r.items() if key != "seconds"} for r in records]
+
+
+def assert_same_metrics(folder, expected):
+    assert metrics(folder) == [pytest.approx(record, rel=1e-5) for record in metrics(expected)]
+
+
+def saved_steps(folder):
+    return sorted(int(path.name) for path in folder.glob("checkpoints/*") if path.name.isdigit())

@@ -1,0 +1,124 @@
+"""The command as a user calls it."""
+
+import re
+import sys
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from typer.testing import CliRunner
+
+from coda_jax.models import Llama, reference
+from coda_jax.models.cli import app
+from coda_jax.models.data.corpus import Corpus
+from coda_jax.models.data.rows import Rows
+from coda_jax.models.data.store import tokenize
+from coda_jax.models.data.tokenizer import PretrainedTokenizer
+from tests.training.runs import MICRO, SAMPLES, arguments, metrics, run, start
+
+
+def losses(text, kind):
+    return [float(loss) for loss in re.findall(rf"\d  {kind} (\d+\.\d{{3}})\b", text)]
+
+
+def assert_learns(text, by):
+    for kind in ("loss", "held-out loss"):
+        assert losses(text, kind)[-1] < losses(text, kind)[0] - by, text
+
+
+def test_the_default_run_learns_without_the_extra(tmp_path):
+    for module in ("tokenizers", "safetensors", "huggingface_hub"):
+        (tmp_path / f"{module}.py").write_text("raise ImportError")
+    with start(["train", "--steps", "12"], PYTHONPATH=str(tmp_path)) as process:
+        text = process.communicate()[0]
+    assert process.returncode == 0, text
+    assert re.search(r"implementation +xla", text)
+    assert re.search(r"step 12/12 .* [\d,]+ tokens/s", text)
+    assert_learns(text, by=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("more", [[], ["--packing", "isolated", "--shard-parameters"]])
+def test_the_default_run_learns_on_the_kernels(more):
+    result = CliRunner().invoke(app, ["train", "--steps", "40", *more], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert re.search(r"implementation +mosaic", result.output)
+    assert_learns(result.output, by=1)
+
+
+def test_the_metrics_file(baseline):
+    records = metrics(baseline.folder)
+    steps = [record for record in records if "loss" in record]
+    assert [record["step"] for record in steps] == list(range(1, 9))
+    assert [record["step"] for record in records if "held_out_loss" in record] == [0, 4, 8]
+    assert set(steps[0]) == {"version", "step", "loss", "grad_norm", "learning_rate", "tokens"}
+    assert [steps[i]["learning_rate"] for i in (2, 7)] == pytest.approx([0.02, 0.002])
+    assert len({record["tokens"] for record in steps}) > 1
+
+
+def test_an_export_holds_the_result_and_can_be_fine_tuned(baseline, tmp_path):
+    exported, held_out = baseline.folder / "model", [SAMPLES / "notes.jsonl"]
+    model = Llama.from_pretrained(exported)
+    params = nnx.to_pure_dict(nnx.state(model))
+    assert model.config.eos_token_id == 256
+    np.testing.assert_array_equal(
+        params["embed_tokens"]["weight"], baseline.state.params["embed_tokens.weight"]
+    )
+
+    changes = {"packing": "none", "eval_data": held_out, "eval_rows": None, "steps": 4}
+    run(model=str(exported), output=tmp_path, **changes)
+    store = tokenize(Corpus.find(held_out), PretrainedTokenizer(exported))
+    rows = Rows(store, MICRO["length"], "none")
+    with jax.default_matmul_precision("highest"):
+        loss = jax.jit(lambda batch: reference.loss(model.config, params, **batch))
+        expected = float(loss(rows.take(np.arange(len(rows)))))
+    assert metrics(tmp_path)[0]["held_out_loss"] == pytest.approx(expected, rel=1e-5)
+    assert metrics(tmp_path)[-1]["held_out_loss"] < expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"steps": 0}, "--steps must be at least 1"),
+        ({"learning_rate": "nan"}, "--learning-rate must be"),
+        ({"warmup_steps": 9}, "--warmup-steps 9 exceeds --steps 8"),
+        ({"accumulate": 7}, "--accumulate 7 exceeds --batch-size 6"),
+        ({"eval_rows": 500}, "leaves none of the 21 rows"),
+        ({"save_every": 2}, "--save-every needs --output"),
+        ({"process_id": 0}, "--process-id needs --coordinator"),
+        ({"data": SAMPLES / "notes.txt", "text_field": "a"}, "--text-field needs"),
+        ({"text_field": "body"}, "notes.jsonl, line 1: the record has no field 'body'"),
+        ({"data": SAMPLES, "output": SAMPLES / "run"}, "would be read as data"),
+        ({"model": "llama"}, "one of the presets tiny, small, llama-3.2-1b"),
+        ({"model": SAMPLES}, "has no config.json"),
+        ({"model": SAMPLES / "micro"}, "has no tokenizer.json"),
+        ({"model": SAMPLES / "micro", "tokenizer": "bytes"}, "model.safetensors"),
+        ({"tokenizer": "words"}, "--tokenizer words is not"),
+        ({"export": SAMPLES}, "is not an empty folder"),
+        ({"implementation": "mosaic", "dtype": "float32"}, "mosaic"),
+    ],
+)
+def test_bad_input_gets_a_message(changes, message):
+    result = CliRunner().invoke(app, arguments(**changes), catch_exceptions=False)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_an_export_without_the_extra_fails_before_training(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    result = CliRunner().invoke(app, arguments(export=tmp_path / "model"))
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "extra `hf`" in result.stderr
+
+
+@pytest.mark.network
+def test_smollm2_is_fine_tuned_and_exported(tmp_path):
+    words = ["train", "--model", "HuggingFaceTB/SmolLM2-135M", "--export", str(tmp_path / "model")]
+    words += ["--data", str(SAMPLES / "notes.jsonl"), "--eval-data", str(SAMPLES / "notes.txt")]
+    with start([*words, "--steps", "4", "--batch-size", "2", "--length", "32"]) as process:
+        text = process.communicate()[0]
+    assert process.returncode == 0, text
+    assert losses(text, "loss")[0] < 6  # Random weights would give 10.8.
+    assert_learns(text, by=0.1)
+    assert PretrainedTokenizer(tmp_path / "model").encode(["Hello"])[0].tolist() == [19556]

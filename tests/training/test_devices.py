@@ -1,0 +1,85 @@
+"""Several devices and several processes give one device's losses and gradients."""
+
+import contextlib
+import socket
+
+import jax
+import numpy as np
+import optax
+import pytest
+from safetensors.numpy import load_file
+
+from coda_jax.models.training.placement import Placement
+from tests.numerics import assert_close
+from tests.training.runs import arguments, assert_same_metrics, run, start
+
+
+def assert_same_state(state, expected):
+    """Adam's first moment is a weighted sum of the gradients of all steps."""
+    state = jax.device_get(state)
+    moments = [optax.tree.get(s.opt_state, "mu") for s in (state, expected)]
+    assert_close(*moments, 1e-4)
+    assert_close(state.params, expected.params, 1e-4)
+
+
+def test_four_devices_equal_one(baseline, tmp_path, capsys):
+    state = run(4, output=tmp_path)
+    assert "2 empty rows" in capsys.readouterr().out
+    assert_same_metrics(tmp_path, baseline.folder)
+    assert_same_state(state, baseline.state)
+
+
+def test_resuming_on_four_devices_with_every_way_to_save_memory(baseline, halfway):
+    state = run(4, output=halfway, shard_parameters=True, accumulate=2, remat=True, loss_chunk=8)
+    assert_same_metrics(halfway, baseline.folder)
+    assert_same_state(state, baseline.state)
+    for array in jax.tree.leaves(state):
+        assert array.addressable_shards[0].data.size == array.size // (4 if array.ndim == 2 else 1)
+
+
+def test_each_device_is_given_only_its_rows():
+    class Rows:
+        def take(self, numbers):
+            taken.append(numbers.tolist())
+            return {"tokens": numbers[..., None]}
+
+    taken = []
+    batch = Placement(jax.devices("cpu")[:2], False).load(Rows(), np.arange(7), (2, 4))
+    assert taken == [[[0, 1], [4, 5]], [[2, 3], [6, -1]]]
+    assert np.ravel(batch["tokens"]).tolist() == [0, 1, 2, 3, 4, 5, 6, -1]
+
+
+def two_processes(*changes):
+    """The exit status and the output of each of two processes that meet on loopback."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for i, own in enumerate(changes):
+            words = arguments(coordinator=address, num_processes=2, process_id=i, **own)
+            processes.append(
+                stack.enter_context(start(words, JAX_COORDINATOR_BIND_ADDRESS=address))
+            )
+        texts = [process.communicate(timeout=400)[0] for process in processes]
+        return [process.returncode for process in processes], texts
+
+
+@pytest.mark.timeout(900)
+def test_two_processes_equal_one_device(baseline, tmp_path):
+    changes = {"output": tmp_path, "shard_parameters": True, "export": tmp_path / "model"}
+    statuses, texts = two_processes(changes, changes)
+    assert statuses == [0, 0], texts
+    assert "2 processes" in texts[0]
+    assert "loss" not in texts[1]
+    assert_same_metrics(tmp_path, baseline.folder)
+    exports = [load_file(f / "model" / "model.safetensors") for f in (tmp_path, baseline.folder)]
+    assert_close(*exports, 1e-4)
+    # Their checkpoint, read on one device.
+    assert_same_state(run(output=tmp_path), baseline.state)
+
+
+def test_processes_that_differ_are_refused():
+    statuses, texts = two_processes({"seed": 1}, {"seed": 2})
+    assert statuses == [2, 2], texts
+    assert all("process 1 differ" in text for text in texts)
