@@ -1,8 +1,10 @@
 """CODA for JAX: a Transformer layer as GEMMs with epilogues, and a backward derived from them."""
 
 from coda_jax.chain import chain
+from coda_jax.explain import Explanation, explain
 from coda_jax.gemm import gemm
 from coda_jax.ir.importer import EpilogueError
+from coda_jax.loss import LossStats, linear_cross_entropy
 from coda_jax.operands import column_index, per_column, per_row, repeated, row_index, scalar, tile
 from coda_jax.ops import (
     RMSNorm,
@@ -21,14 +23,18 @@ from coda_jax.stream import Stream
 
 __all__ = [
     "EpilogueError",
+    "Explanation",
     "GemmConfig",
+    "LossStats",
     "RMSNorm",
     "Stream",
     "chain",
     "column_index",
     "default_implementation",
+    "explain",
     "gemm",
     "linear",
+    "linear_cross_entropy",
     "linear_residual",
     "linear_residual_norm_linear",
     "linear_rope",

@@ -18,8 +18,8 @@ def residual(acc: jax.Array, stream: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x, mean_square(x)
 
 
-def normalised(acc: jax.Array, mean_square: jax.Array, eps: float) -> jax.Array:
-    return acc * lax.rsqrt(mean_square + eps)
+def row_scale(mean_square: jax.Array, eps: float) -> jax.Array:
+    return lax.rsqrt(mean_square + eps)
 
 
 def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -28,7 +28,7 @@ def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
 
 def head_norm(z: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
     """RMSNorm within one head."""
-    return normalised(z, mean_square(z)[:, None], eps) * weight
+    return z * row_scale(mean_square(z)[:, None], eps) * weight
 
 
 def rope(z: jax.Array, table: jax.Array) -> jax.Array:

@@ -69,8 +69,8 @@ def _project(
     def epilogue(*args: jax.Array) -> Any:
         zs, rest = list(args[: len(ws)]), list(args[len(ws) :])
         if norm is not None:
-            mean_square = rest.pop(0)
-            zs = [epilogues.normalised(z, mean_square, norm.eps) for z in zs]
+            r = epilogues.row_scale(rest.pop(0), norm.eps)
+            zs = [z * r for z in zs]
         if bias is not None:
             zs = [zs[0] + rest.pop(0)]
         return activation(*zs, *rest)

@@ -25,3 +25,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("network") and not item.config.getoption("--network"):
         pytest.skip("needs --network")
+
+
+@pytest.fixture(autouse=True)
+def _same_random_inputs_in_any_order():
+    from tests import harness  # Imported late: it must follow the settings above.
+
+    harness.reseed()

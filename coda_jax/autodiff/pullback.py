@@ -60,7 +60,8 @@ class Pullback:
 
     def rebuilt(self, result: int) -> Node | None:
         """A result computed again from what is saved for the backward anyway, if it can be."""
-        (node,) = graph.substitute([self.stage.traced.nodes[result]], self.cuts)
+        cuts = {node: leaf for node, leaf in self.cuts.items() if leaf.params[0] in self.needs}
+        (node,) = graph.substitute([self.stage.traced.nodes[result]], cuts)
         leaves = [leaf for leaf in graph.walk([node]) if leaf.op in ("operand", "accumulator")]
         is_available = all(leaf.params[0] in self.needs for leaf in leaves)
         return node if is_available and result_key(result) not in self.needs else None

@@ -84,7 +84,14 @@ class Rows:
         spec = [tuple(axis for axis in axes if axis in keep) or None for axes in self.spec]
         return jax.P(*spec) if is_row else jax.P()
 
-    def map(self, fn: Callable[..., Any], args: Any, are_rows: Any, returns_rows: Any) -> Any:
+    def map(
+        self,
+        fn: Callable[..., Any],
+        args: Any,
+        are_rows: Any,
+        returns_rows: Any,
+        check_vma: bool = False,
+    ) -> Any:
         """`fn(*args)` on each device. The two trees of booleans say which arrays have rows."""
         mesh = self.mesh
         if mesh is None:
@@ -102,7 +109,7 @@ class Rows:
             in_specs=jax.tree.map(self.partition, are_rows),
             out_specs=jax.tree.map(self.partition, returns_rows),
             axis_names=frozenset(mesh.axis_names) - frozenset(mesh.manual_axes),
-            check_vma=False,
+            check_vma=check_vma,
         )(*args)
 
 
