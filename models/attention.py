@@ -10,21 +10,27 @@ import jax.numpy as jnp
 
 from coda_jax._jax_private import cudnn_packed_attention
 from coda_jax.models import documents
+from coda_jax.runtime.implementation import Implementation
 from coda_jax.runtime.sharding import over_rows
 
 type Backend = Literal["cudnn", "xla"]
 
 
-def choose_backend(implementation: str | None, dtype: jnp.dtype, head_dim: int) -> Backend:
+def choose_backend(
+    implementation: Implementation | None, dtype: jnp.dtype, head_dim: int
+) -> Backend:
     """cuDNN for 16-bit dtypes on an NVIDIA GPU, and wherever the kernels are asked for by name."""
-    if dtype not in (jnp.bfloat16, jnp.float16):
+    # "autodiff" is for forward-mode and higher derivatives, which cuDNN does not have.
+    if dtype not in (jnp.bfloat16, jnp.float16) or implementation == "autodiff":
         return "xla"
     if implementation == "mosaic":
         return "cudnn"
     device = jax.config.jax_default_device or jax.default_backend()
     if isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
-    if device.platform != "gpu" or "cuda" not in device.client.platform_version:
+    target = jax.sharding.get_abstract_mesh().abstract_device
+    on_this_device = target is None or target.device_kind == device.device_kind
+    if not on_this_device or "cuda" not in device.client.platform_version:
         return "xla"
     generation = int(float(device.compute_capability))
     if generation >= 8 and head_dim % 8 == 0 and head_dim <= (256 if generation >= 9 else 128):
@@ -84,7 +90,8 @@ class Attention:
             window = None
         if segment_ids is None:
             return cls(backend, window)
-        segment_ids = pad_to(padded_length(length, backend, True), segment_ids, "edge")
+        extend = functools.partial(pad_to, padded_length(length, backend, True), mode="edge")
+        segment_ids = over_rows(extend, (segment_ids,))
         if backend == "cudnn" and max_documents is not None:
             # JAX takes a single slot to mean that the layout is not packed.
             spans = functools.partial(documents.spans, slots=max(max_documents, 2))

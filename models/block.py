@@ -1,7 +1,7 @@
 """One Transformer block, as a single chain of fused GEMMs around attention."""
 
 import functools
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,24 +13,25 @@ from coda_jax.models import checks, layers
 from coda_jax.models.config import LlamaConfig
 from coda_jax.models.context import Context
 from coda_jax.models.layers import Norm, Params, Projection
+from coda_jax.runtime.implementation import Implementation
 
 
 class _Settings(NamedTuple):
     head_dim: int
     eps: float
-    implementation: str | None
+    implementation: Implementation | None
 
 
 def _block(settings: _Settings, params: Params, x: coda.Stream, context: Context) -> coda.Stream:
     attn, mlp = params["self_attn"], params["mlp"]
-    options: Params = {"transposed": True, "implementation": settings.implementation}
+    options: dict[str, Any] = {"transposed": True, "implementation": settings.implementation}
 
     def norm(holder: Params | None) -> coda.RMSNorm | None:
         return None if holder is None else coda.RMSNorm(holder["weight"], settings.eps)
 
     def rotated(proj: Params, head_norm: Params | None) -> jax.Array:
         extras = {"norm": input_norm, "bias": proj.get("bias"), "head_norm": norm(head_norm)}
-        return coda.linear_rope(x, proj["weight"], context.rope_table, **extras, **options)
+        return coda.linear_rope(x, proj["weight"], context.rope_table, **options | extras)
 
     input_norm, v_proj, o_proj = norm(params["input_layernorm"]), attn["v_proj"], attn["o_proj"]
     q = rotated(attn["q_proj"], attn.get("q_norm"))
@@ -50,7 +51,16 @@ def llama_block(
     settings: _Settings, params: Params, x: coda.Stream, context: Context, remat: bool
 ) -> coda.Stream:
     fused = coda.chain(functools.partial(_block, settings))
+    params = jax.tree.map(_gather_if_vector, params)
     return (jax.checkpoint(fused) if remat else fused)(params, x, context)
+
+
+def _gather_if_vector(array: jax.Array) -> jax.Array:
+    """A norm's weight meets matrices that may be split along their other axis, so it is whole."""
+    sharding = jax.typeof(array).sharding
+    if array.ndim != 1 or not any(sharding.spec):
+        return array
+    return jax.reshard(array, sharding.update(spec=jax.P()))
 
 
 class LlamaBlock(nnx.Module):
@@ -70,7 +80,7 @@ class LlamaBlock(nnx.Module):
         *,
         dtype: DTypeLike = jnp.bfloat16,
         param_dtype: DTypeLike = jnp.float32,
-        implementation: str | None = None,
+        implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         if not isinstance(config, LlamaConfig):

@@ -10,6 +10,7 @@ import coda_jax as coda
 from coda_jax.models import attention, checks, documents, rope
 from coda_jax.models.attention import Attention
 from coda_jax.models.config import LlamaConfig
+from coda_jax.runtime.implementation import Implementation
 from coda_jax.runtime.sharding import over_rows
 
 
@@ -24,7 +25,7 @@ class Context(NamedTuple):
         cls,
         config: LlamaConfig,
         dtype: jnp.dtype,
-        implementation: str | None,
+        implementation: Implementation | None,
         shape: tuple[int, ...],
         positions: ArrayLike | None,
         segment_ids: ArrayLike | None,

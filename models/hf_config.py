@@ -24,7 +24,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 # Settings of which one value is implemented. Null or absent means that value too.
-_FIXED = {
+_FIXED: dict[str, Any] = {
     "add_cross_attention": False,
     "attention_dropout": 0,
     "auto_map": None,
@@ -72,6 +72,8 @@ def from_json(settings: Mapping[str, Any]) -> LlamaConfig:
             f"architectures {architectures} is not implemented: "
             f"expected {_ARCHITECTURES[model_type]}"
         )
+    if model_type == "qwen2":
+        given.pop("attention_bias", None)  # Its biases are fixed, whatever this says.
     _translate_rope(given)
     for key, implemented in _FIXED.items():
         _pop_fixed(given, key, implemented)

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from coda_jax.models.block import LlamaBlock
 from coda_jax.models.config import LlamaConfig
 from coda_jax.models.context import Context
 from coda_jax.models.layers import Norm, Projection
+from coda_jax.runtime.implementation import Implementation
 from coda_jax.runtime.sharding import over_rows
 
 
@@ -38,7 +39,7 @@ class Llama(nnx.Module):
         *,
         dtype: DTypeLike = jnp.bfloat16,
         param_dtype: DTypeLike = jnp.float32,
-        implementation: str | None = None,
+        implementation: Implementation | None = None,
         remat: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
@@ -93,7 +94,7 @@ class Llama(nnx.Module):
         positions: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         max_documents: int | None = None,
-        reduction: str = "mean",
+        reduction: Literal["mean", "sum", "none"] = "mean",
         **head_options: Any,
     ) -> Any:
         """The cross-entropy of `labels`, in float32, with no pass over the logits.
@@ -127,7 +128,7 @@ class Llama(nnx.Module):
         *,
         dtype: DTypeLike = jnp.bfloat16,
         param_dtype: DTypeLike = jnp.float32,
-        implementation: str | None = None,
+        implementation: Implementation | None = None,
         remat: bool = False,
         sharding: Callable[[jax.ShapeDtypeStruct], jax.sharding.Sharding] | None = None,
     ) -> Self:

@@ -91,7 +91,7 @@ def read_parameters(
             array = jax.make_array_from_callback(like.shape, placement, lambda index: tensor[index])
         return array.astype(like.dtype).block_until_ready()
 
-    return structure.unflatten([read(name, like) for name, like in wanted.items()])
+    return jax.tree.unflatten(structure, [read(name, like) for name, like in wanted.items()])
 
 
 def write(folder: str | os.PathLike[str], config: LlamaConfig, params: Params) -> None:
