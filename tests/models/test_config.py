@@ -1,0 +1,115 @@
+import copy
+import dataclasses
+import json
+import math
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+from coda_jax.models import LlamaConfig, hf_config, layers, rope
+from coda_jax.models.presets import PRESETS
+from tests.models.helpers import TINY, abstract, tiny
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+def test_a_config_is_a_value():
+    config = tiny(rope_scaling={"type": "linear", "factor": 2}, eos_token_id=[1, 2], head_dim=None)
+    assert (config.head_dim, config.rope_scaling) == (8, LINEAR)
+    stored = LlamaConfig(**json.loads(json.dumps(dataclasses.asdict(config))))
+    assert len({config, stored, copy.deepcopy(config), pickle.loads(pickle.dumps(config))}) == 1
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.rope_scaling["factor"] = 4
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": 0}, "hidden_size must be a positive integer"),
+        ({"vocab_size": 97.0}, "vocab_size must be a positive integer"),
+        ({"hidden_size": 30, "head_dim": None}, "multiple of num_attention_heads"),
+        ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+        ({"head_dim": 7}, "head_dim must be even"),
+        ({"rms_norm_eps": math.nan}, "rms_norm_eps"),
+        ({"sliding_window": 0}, "sliding_window"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"model_type": "gemma"}, "model_type"),
+        ({"model_type": "qwen2", "attention_bias": True}, "attention_bias"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not implemented"),
+        ({"rope_scaling": {"factor": 2.0}}, "no rope_type"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "needs .*high_freq_factor"),
+        ({"rope_scaling": LINEAR | {"beta_fast": 3}}, "does not implement .*beta_fast"),
+        ({"rope_scaling": LINEAR | {"factor": -1}}, "rope_scaling.factor"),
+    ],
+)
+def test_a_wrong_field_is_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        tiny(**changes)
+
+
+WINDOWED_QWEN = {"model_type": "qwen2", "use_sliding_window": True, "num_hidden_layers": 2}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"attention_dropout": 0.1}, "attention_dropout"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": LINEAR}, "rope_theta ambiguous"),
+        ({"sliding_window": 4}, "sliding_window = 4 is ambiguous"),
+        (WINDOWED_QWEN | {"max_window_layers": 1}, "max_window_layers"),
+        (WINDOWED_QWEN | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(changes, message):
+    with pytest.raises(ValueError, match=message):
+        hf_config.from_json(TINY | {"model_type": "llama"} | changes)
+
+
+def test_missing_settings_take_the_defaults_of_their_family_or_are_named():
+    assert hf_config.from_json(TINY | {"model_type": "mistral"}).sliding_window == 4096
+    sizes = {name: size for name, size in TINY.items() if name != "head_dim"}
+    assert hf_config.from_json(sizes | {"model_type": "qwen3"}).head_dim == 128
+    assert hf_config.from_json(TINY | WINDOWED_QWEN).sliding_window is None
+    with pytest.raises(ValueError, match=r"vocab_size.* are missing"):
+        hf_config.from_json({"model_type": "llama"})
+
+
+def test_a_llama_with_a_window_is_exported_as_mistral():
+    exported = hf_config.to_json(tiny(sliding_window=4), "float32")
+    assert hf_config.from_json(exported) == tiny(sliding_window=4, model_type="mistral")
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("llama-3.2-1b", 1_235_814_400),
+        ("llama-3.1-8b", 8_030_261_248),
+        ("llama-3.1-70b", 70_553_706_496),
+        ("smollm2-135m", 134_515_008),
+    ],
+)
+def test_a_preset_has_the_published_number_of_parameters(name, published):
+    config = PRESETS[name]
+    params = layers.parameters(abstract(dataclasses.replace(config, num_hidden_layers=1)))
+    whole, layer = (sum(a.size for a in jax.tree.leaves(p)) for p in (params, params["layers"]))
+    assert whole + (config.num_hidden_layers - 1) * layer == published
+
+
+def test_llama3_scaling_slows_only_the_low_frequencies():
+    config = PRESETS["llama-3.1-8b"]
+    plain = rope.inverse_frequencies(128, config.rope_theta)
+    scaled = rope.inverse_frequencies(128, config.rope_theta, config.rope_scaling)
+    np.testing.assert_allclose([scaled[-1], plain[-1]], [3.0689e-7, 2.4551e-6], rtol=5e-5)
+    assert scaled[0] == plain[0] == 1

@@ -1,0 +1,171 @@
+import functools
+import json
+import tracemalloc
+from pathlib import Path
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from coda_jax.models import Llama, hf_config, layers, pretrained, reference
+from tests.models.fixtures import seeded
+from tests.models.helpers import build, tiny
+
+FAMILIES = json.loads((Path(__file__).parent / "fixtures" / "families.json").read_text())
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def write_checkpoint(folder, family, changes=None):
+    """The checkpoint that `transformers` was run on. A change to None removes a tensor."""
+    record = FAMILIES[family]
+    tensors = {name: seeded.tensor(name, shape) for name, shape in record["shapes"].items()}
+    tensors = {name: a for name, a in (tensors | (changes or {})).items() if a is not None}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(record["config_v5"]))
+    return tensors
+
+
+@pytest.mark.usefixtures("exact_float32")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_losses_match_transformers(family, tmp_path):
+    record = FAMILIES[family]
+    write_checkpoint(tmp_path, family)
+    model = Llama.from_pretrained(tmp_path, dtype=jnp.float32)
+    assert model.config == hf_config.from_json(record["config_v4"])
+
+    @jax.jit
+    def both(model, tokens, labels):
+        plain = functools.partial(reference.loss, model.config, layers.parameters(model))
+        return [loss(tokens, labels, reduction="none")[0] for loss in (model.loss, plain)]
+
+    tokens = np.array([record["tokens"]])
+    for losses in both(model, tokens[:, :-1], tokens[:, 1:]):
+        np.testing.assert_allclose(losses, record["losses"], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_export_holds_what_was_read(family, tmp_path):
+    tensors = write_checkpoint(tmp_path, family)
+    model = Llama.from_pretrained(tmp_path)
+    model.save_pretrained(tmp_path / "new" / "export")
+    chex.assert_trees_all_equal(load_file(tmp_path / "new/export/model.safetensors"), tensors)
+    assert pretrained.read_config(tmp_path / "new/export") == model.config
+
+
+def test_shards_replace_an_earlier_export_and_are_read_onto_a_mesh(tmp_path, monkeypatch):
+    build(tiny(num_hidden_layers=2)).save_pretrained(tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{}")
+    model = build(tiny(), param_dtype=jnp.bfloat16)
+    monkeypatch.setattr(pretrained, "_SHARD_BYTES", 24_000)
+    model.save_pretrained(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "config.json",
+        "model-00001-of-00002.safetensors",
+        "model-00002-of-00002.safetensors",
+        "model.safetensors.index.json",
+        "tokenizer.json",
+    ]
+
+    mesh = jax.make_mesh((jax.device_count(),), ("data",))
+
+    def last_axis(tensor):
+        return jax.NamedSharding(mesh, jax.P(*[None] * (tensor.ndim - 1), "data"))
+
+    loaded = Llama.from_pretrained(tmp_path, sharding=last_axis)
+    params = layers.parameters(loaded)
+    assert all(a.sharding == last_axis(a) for a in jax.tree.leaves(params))
+    expected = jax.tree.map(lambda a: np.asarray(a, np.float32), layers.parameters(model))
+    chex.assert_trees_all_equal(jax.device_get(params), expected, strict=True)
+    loaded.save_pretrained(tmp_path)
+    chex.assert_trees_all_equal(layers.parameters(Llama.from_pretrained(tmp_path)), expected)
+
+    next(tmp_path.glob("model-00002-*")).unlink()
+    with pytest.raises(FileNotFoundError, match=r"model-00002.* is missing"):
+        Llama.from_pretrained(tmp_path)
+
+
+def test_a_failed_export_leaves_the_earlier_one(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, "llama2")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    def disk_full(*args, **kwargs):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("safetensors.numpy.save_file", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        build(tiny()).save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_reading_holds_about_one_tensor_besides_the_model(tmp_path):
+    config = tiny(hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
+    model = build(config, param_dtype=jnp.bfloat16)
+    model.save_pretrained(tmp_path)
+    expected = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, jnp.float32), layers.parameters(model)
+    )
+    tracemalloc.start()
+    try:
+        params = pretrained.read_parameters(tmp_path, expected)
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 0 < peak - kept <= 2 * max(a.nbytes for a in jax.tree.leaves(params))
+
+
+TABLE = seeded.tensor(EMBEDDING, (97, 64))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"lm_head.weight": TABLE},
+        {"lm_head.weight": TABLE, EMBEDDING: None},
+        {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8, np.float32)},
+    ],
+    ids=["table twice", "table as the head", "stored frequencies"],
+)
+def test_other_ways_to_store_the_same_model(changes, tmp_path):
+    write_checkpoint(tmp_path, "llama3", changes)
+    params = layers.parameters(Llama.from_pretrained(tmp_path))
+    assert "lm_head" not in params
+    np.testing.assert_array_equal(params["embed_tokens"]["weight"], TABLE)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.layers.0.mlp.up_proj.bias": TABLE[0]}, r"not implemented.*mlp\.up_proj\.bias"),
+        ({"model.norm.weight": None}, r"lacks.*model\.norm\.weight"),
+        ({EMBEDDING: TABLE[:96]}, r"embed_tokens\.weight has shape \(96, 64\), expected \(97, 64"),
+        ({EMBEDDING: TABLE.astype(np.int8)}, r"embed_tokens\.weight has dtype I8"),
+        ({"lm_head.weight": 2 * TABLE}, r"lm_head\.weight differs"),
+    ],
+)
+def test_a_wrong_tensor_is_refused_by_name(changes, message, tmp_path):
+    write_checkpoint(tmp_path, "llama3", changes)
+    with pytest.raises(ValueError, match=message):
+        Llama.from_pretrained(tmp_path)
+
+
+def test_a_broken_folder_is_explained(tmp_path):
+    def refused(path, error, message):
+        with pytest.raises(error, match=message):
+            Llama.from_pretrained(path)
+
+    refused(str(tmp_path / "absent"), FileNotFoundError, "neither a folder nor a hub id")
+    refused(tmp_path, FileNotFoundError, "has no config.json")
+    write_checkpoint(tmp_path, "llama2")
+    weights, config = tmp_path / "model.safetensors", tmp_path / "config.json"
+    refused(weights, NotADirectoryError, "is a file")
+    weights.write_bytes(weights.read_bytes()[:-100])
+    refused(tmp_path, ValueError, "not a complete safetensors file")
+    weights.rename(tmp_path / "pytorch_model.bin")
+    refused(tmp_path, FileNotFoundError, "Only safetensors")
+    config.write_text('{"model_type": "gemma"}')
+    refused(tmp_path, ValueError, "config.json: model_type 'gemma'")
+    config.write_text("{")
+    refused(tmp_path, ValueError, "config.json is not valid JSON")
