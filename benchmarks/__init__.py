@@ -1,0 +1,1 @@
+"""Times coda_jax beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,70 @@
+"""Where a program's time goes, kernel by kernel, from JAX's profiler."""
+
+import collections
+import pathlib
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+
+_CALLS = 2
+_SMALL_SHARE = 0.003
+_GROUPS = {
+    "coda": r"coda_",
+    "attention": r"cudnn|fmha|sdpa|flash",
+    "Triton GEMM": r"gemm_fusion|triton_gemm",
+    "cuBLAS": r"nvjet|cublas|cutlass|xmma|gemm|splitk",
+    "XLA fusion": r"fusion|wrapped_",
+}
+
+
+def profile(run: Callable[[int], Any]) -> list[dict[str, Any]]:
+    """The breakdown of one call, where `run(calls)` makes so many and waits for them."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    run(1)
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            run(_CALLS)
+        (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
+        return summarise(_kernels(jax.profiler.ProfileData.from_file(str(path))), _CALLS)
+
+
+def _kernels(data: Any) -> Iterator[tuple[str, float]]:
+    """The name and nanoseconds of each launch on a GPU, or else of each operation on the CPU."""
+    devices = [plane for plane in data.planes if plane.name.startswith("/device:GPU")]
+    for plane in devices or data.planes:
+        for line in plane.lines:
+            for event in line.events:
+                # A GPU's other lines show the same launches again, by operation and by module.
+                if line.name.startswith("Stream") if devices else "hlo_op" in dict(event.stats):
+                    yield event.name, event.duration_ns
+
+
+def summarise(kernels: Iterable[tuple[str, float]], calls: int) -> list[dict[str, Any]]:
+    """One row for each kernel, slowest first. XLA's small ones share a row."""
+    durations = collections.defaultdict(list)
+    for name, nanoseconds in kernels:
+        durations[name].append(nanoseconds)
+    if not durations:
+        raise RuntimeError("the profile holds no kernel")
+    small = _SMALL_SHARE * sum(map(sum, durations.values()))
+
+    rows = collections.defaultdict(list)
+    for name, times in durations.items():
+        matches = (group for group, words in _GROUPS.items() if re.search(words, name, re.I))
+        group = next(matches, "other")
+        is_small = group in ("XLA fusion", "other") and sum(times) < small
+        rows[group, "(small kernels)" if is_small else name].extend(times)
+    return [
+        {
+            "group": group,
+            "kernel": name,
+            "count": len(times) / calls,
+            "mean_us": sum(times) / len(times) / 1e3,
+            "ms": sum(times) / calls / 1e6,
+        }
+        for (group, name), times in sorted(rows.items(), key=lambda row: -sum(row[1]))
+    ]

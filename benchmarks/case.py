@@ -1,0 +1,74 @@
+"""A case is one piece of work, and its candidates are the ways to do it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+BF16, F32 = jnp.bfloat16, jnp.float32
+EPS = 1e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """A JAX program. All of its functions are jitted, and only `fn` is timed.
+
+    Attributes:
+      peer: `"coda"`, or one of `settings.PEERS`. Only `"jax-triton"` has XLA's Triton GEMMs on.
+      variant: What tells it from the peer's other candidates.
+      arrange: Turns the case's inputs into the arguments of `fn`, if they differ.
+      view: Turns the results of `fn` into those that are compared, if they differ.
+      against: The candidate whose results it must match, or None for no check.
+      carries: `fn` returns its next first argument first, and that argument is donated.
+    """
+
+    peer: str
+    fn: Callable[..., Any]
+    variant: str = ""
+    arrange: Callable[..., Any] | None = None
+    view: Callable[[Any], Any] | None = None
+    against: str | None = "jax"
+    carries: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.peer} {self.variant}".strip()
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Candidates that are timed together.
+
+    Attributes:
+      shape: The sizes, for the record and for PyTorch.
+      inputs: Draws a tuple of inputs on the device.
+      workload: What `benchmarks.pytorch` calls the same work, if it has it.
+      tolerance: The largest relative error between two 16-bit programs that are both right.
+      compilers: How many programs may compile at once. Each tunes its GEMMs on buffers of its own.
+    """
+
+    level: str
+    name: str
+    shape: dict[str, Any]
+    inputs: Callable[[], tuple[Any, ...]]
+    candidates: list[Candidate]
+    workload: str | None = None
+    tolerance: float = 0.03
+    compilers: int = 4
+
+
+def plain_jax(fn: Callable[..., Any], **options: Any) -> list[Candidate]:
+    """`fn` with XLA's Triton GEMMs off, which is the reference, and on."""
+    return [Candidate("jax", fn, against=None, **options), Candidate("jax-triton", fn, **options)]
+
+
+def with_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`(primals, cotangents, *rest) -> (results, gradients)`, for `fn(*primals, *rest)`."""
+
+    def both(primals: Any, cotangents: Any, *rest: Any) -> Any:
+        results, pullback = jax.vjp(lambda *args: fn(*args, *rest), *primals)
+        return results, pullback(cotangents)
+
+    return both

@@ -1,0 +1,42 @@
+"""Times the build of our training step, in a process that has built nothing else."""
+
+import time
+from typing import Any
+
+import jax
+
+from benchmarks import machine, programs
+from benchmarks.levels import step
+from benchmarks.settings import Settings
+from benchmarks.timing import Entry
+
+
+def measure(settings: Settings, cache: str) -> tuple[Entry, dict[str, Any]]:
+    """The times with `cache` as the folder of JAX's persistent cache, and the rest of a record."""
+    jax.config.update("jax_compilation_cache_dir", cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    events: list[str] = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    case = step.cases(settings)[0]
+    (ours,) = (candidate for candidate in case.candidates if candidate.name == "coda")
+    record = {"level": "compile", "name": case.name, "shape": case.shape, **machine.describe()}
+    shapes = programs.argument_shapes(case, ours)
+
+    start = time.perf_counter()
+    traced = programs.jitted(ours).trace(*shapes)
+    after_trace = time.perf_counter()
+    lowered = traced.lower()
+    after_lowering = time.perf_counter()
+    events.clear()
+    lowered.compile()
+    is_hit = "/jax/compilation_cache/cache_hits" in events
+    entry = {
+        "peer": "coda",
+        "status": "ok",
+        "trace_seconds": after_trace - start,
+        "lower_seconds": after_lowering - after_trace,
+        "compile_seconds": time.perf_counter() - start,
+        "cache_hit": is_hit,
+        "note": "read from the persistent cache" if is_hit else "not in the persistent cache",
+    }
+    return entry, record

@@ -1,0 +1,41 @@
+"""Cuts one launch out of a program, so that a derived kernel can be timed alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+
+def isolate(
+    program: Callable[..., Any], shapes: Sequence[Any], prefix: str
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Splits `program` at the one launch whose name starts with `prefix`.
+
+    Returns a function from the program's arguments to the launch's, and the launch. The launch
+    includes the small operations on vectors that prepare its operands and finish its reductions.
+    """
+    closed = jax.make_jaxpr(program)(*shapes)
+    jaxpr = closed.jaxpr
+    found = [i for i, eqn in enumerate(jaxpr.eqns) if _holds(eqn, prefix)]
+    if len(found) != 1:
+        raise LookupError(f"expected one launch named {prefix}*, found {len(found)}")
+    eqn = jaxpr.eqns[found[0]]
+    info = core.DebugInfo("isolate", prefix, None, None)
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    before = core.Jaxpr([], inputs, eqn.invars, jaxpr.eqns[: found[0]], jaxpr.effects, info)
+    before, _ = partial_eval.dce_jaxpr(before, [True] * len(eqn.invars), instantiate=True)
+
+    def operands(*args: Any) -> tuple[Any, ...]:
+        run = core.jaxpr_as_fun(core.ClosedJaxpr(before, []))
+        return tuple(run(*closed.consts, *jax.tree.leaves(args)))
+
+    return operands, core.jaxpr_as_fun(eqn.params["jaxpr"])
+
+
+def _holds(eqn: Any, prefix: str) -> bool:
+    if eqn.primitive.name != "jit":
+        return False
+    inner = eqn.params["jaxpr"].eqns
+    return eqn.params["name"].startswith(prefix) or any(_holds(each, prefix) for each in inner)

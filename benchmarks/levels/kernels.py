@@ -1,0 +1,189 @@
+"""Each fused kernel, against its bare GEMM and against the same work unfused.
+
+Our candidate is cut out of a differentiated program, so it is the kernel that training runs: a
+forward kernel also stores what backward needs, and a backward kernel is the derived one.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import coda_jax as coda
+from benchmarks import plain
+from benchmarks.case import BF16, EPS, F32, Candidate, Case, with_gradients
+from benchmarks.draw import Draw
+from benchmarks.isolate import isolate
+from benchmarks.plain import linear, mean_square, scaled
+from benchmarks.settings import Settings
+
+
+class Weights(NamedTuple):
+    out: jax.Array
+    gate: jax.Array
+    up: jax.Array
+    down: jax.Array
+
+
+class Kernel(NamedTuple):
+    """One GEMM with its epilogue.
+
+    Attributes:
+      launch: Its label in a profile, and its N and K.
+      operands: Takes the program's inputs to the arguments of `unfused`, the GEMM's two first.
+      compared: How many of the first results both candidates give alike.
+    """
+
+    launch: tuple[str, int, int]
+    operands: Callable[..., tuple[jax.Array, ...]]
+    unfused: Callable[..., Any]
+    compared: int
+    gemm: Callable[[jax.Array, jax.Array], jax.Array] = linear
+
+
+def _residual(x: jax.Array, w: jax.Array, stream: jax.Array) -> tuple[jax.Array, jax.Array]:
+    y = linear(x, w) + stream
+    return y, mean_square(y)
+
+
+def _activation(gate: jax.Array, up: jax.Array, statistic: jax.Array) -> jax.Array:
+    return (jax.nn.silu(scaled(gate, statistic)) * scaled(up, statistic)).astype(BF16)
+
+
+def _swiglu(x: jax.Array, w: jax.Array, statistic: jax.Array) -> tuple[jax.Array, jax.Array]:
+    gate, up = jnp.split(z := linear(x, w), 2, axis=-1)
+    return _activation(gate, up, statistic), z
+
+
+def _rope(x: jax.Array, w: jax.Array, statistic: jax.Array, *phases: jax.Array) -> tuple[jax.Array]:
+    return (plain.rope(scaled(linear(x, w), statistic), *phases).astype(BF16),)
+
+
+def _swiglu_pullback(dy: jax.Array, w: jax.Array, *saved: jax.Array) -> tuple[jax.Array, ...]:
+    return jax.vjp(_activation, *saved)[1](dy @ w)
+
+
+def _norm_pullback(
+    dz: jax.Array, w: jax.Array, x: jax.Array, dy: jax.Array, d_statistic: jax.Array
+) -> tuple[jax.Array]:
+    (through_norm,) = jax.vjp(mean_square, x.astype(F32))[1](d_statistic)
+    return (((dz @ w).astype(F32) + dy.astype(F32) + through_norm).astype(BF16),)
+
+
+def _operands(name: str, primals: Any, dy: jax.Array) -> tuple[jax.Array, ...]:
+    """What one kernel of the MLP reads, computed in plain JAX."""
+    attended, stream, w = primals
+    x, statistic = _residual(attended, w.out, stream)
+    gate_up = jnp.concatenate([w.gate, w.up])
+    h, z = _swiglu(x, gate_up, statistic)
+    saved = (*jnp.split(z, 2, axis=-1), statistic)
+    *dz, d_statistic = _swiglu_pullback(dy, w.down, *saved)
+    return {
+        "out": (attended, w.out, stream),
+        "swiglu": (x, gate_up, statistic),
+        "down": (h, w.down, x),
+        "swiglu pullback": (dy, w.down, *saved),
+        "norm pullback": (jnp.concatenate(dz, axis=-1), gate_up, x, dy, d_statistic),
+    }[name]
+
+
+def _options(settings: Settings) -> dict[str, Any]:
+    return {"transposed": True, "implementation": settings.implementation}
+
+
+def _unit_norm(width: int) -> coda.RMSNorm:
+    """A norm's weight is folded into the GEMM's before any kernel runs."""
+    return coda.RMSNorm(jnp.ones(width), EPS)
+
+
+def _case(
+    name: str,
+    kernel: Kernel,
+    rows: int,
+    program: Callable[..., Any],
+    inputs: Callable[[], Any],
+    workload: str | None = None,
+) -> Case:
+    label, n, k = kernel.launch
+
+    @functools.cache
+    def parts() -> tuple[Callable[..., Any], Callable[..., Any]]:
+        return isolate(program, jax.eval_shape(inputs), f"coda_{label}_{rows}x{n}x{k}_")
+
+    def view(results: Any) -> list[jax.Array]:
+        return [result.reshape(rows, -1) for result in results[: kernel.compared]]
+
+    def gemm(x: jax.Array, w: jax.Array, *_: jax.Array) -> jax.Array:
+        return kernel.gemm(x, w)
+
+    candidates = [
+        Candidate("coda", lambda *a: parts()[1](*a), arrange=lambda *a: parts()[0](*a), view=view),
+        Candidate("jax", kernel.unfused, arrange=kernel.operands, view=view, against=None),
+        Candidate("bare", gemm, arrange=kernel.operands, against=None),
+    ]
+    shape = {"m": rows, "n": n, "k": k}
+    return Case("kernels", f"{name}, {rows}x{n}x{k}", shape, inputs, candidates, workload)
+
+
+def _mlp_cases(settings: Settings, rows: int, d: int, f: int, only: str = "") -> list[Case]:
+    """The kernels from attention's output to the next norm, or `only` one, beside PyTorch too."""
+
+    def inputs() -> tuple[Any, jax.Array]:
+        draw = Draw()
+        weights = Weights(*(draw.weight(*shape) for shape in ((d, d), (f, d), (f, d), (d, f))))
+        return (draw.normal(rows, d), draw.normal(rows, d), weights), draw.normal(rows, d)
+
+    @coda.chain
+    def mlp(attended: jax.Array, stream: jax.Array, w: Weights) -> jax.Array:
+        x = coda.linear_residual(attended, w.out, stream, **_options(settings))
+        h = coda.linear_swiglu(x, w.gate, w.up, norm=_unit_norm(d), **_options(settings))
+        return coda.linear_residual(h, w.down, x, **_options(settings)).value
+
+    def reads(name: str) -> Callable[..., Any]:
+        return functools.partial(_operands, name)
+
+    kernels = {
+        "residual after attention": Kernel(("residual", d, d), reads("out"), _residual, 2),
+        "swiglu": Kernel(("swiglu", 2 * f, d), reads("swiglu"), _swiglu, 1),
+        "residual after the MLP": Kernel(("residual", d, f), reads("down"), _residual, 2),
+        "swiglu pullback": Kernel(
+            ("swiglu_backward", f, d), reads("swiglu pullback"), _swiglu_pullback, 3, jnp.matmul
+        ),
+        "norm pullback": Kernel(
+            ("residual_backward", d, 2 * f), reads("norm pullback"), _norm_pullback, 1, jnp.matmul
+        ),
+    }
+    program = with_gradients(mlp)
+    if only:
+        return [_case(only, kernels[only], rows, program, inputs, workload=only)]
+    return [_case(name, kernel, rows, program, inputs) for name, kernel in kernels.items()]
+
+
+def _rope_case(settings: Settings, d: int) -> Case:
+    """A projection as wide as Q, K and V together, with every head rotated."""
+    sizes = settings.sizes
+
+    def inputs() -> tuple[Any, ...]:
+        draw, rows = Draw(), (sizes.batch, sizes.length)
+        primals = draw.normal(*rows, d), draw.weight(3 * d, d)
+        return primals, draw.normal(*rows, 3 * d), *plain.phases(sizes.length, sizes.head_size)
+
+    def project(x: jax.Array, w: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+        table = plain.rope_table(sizes.batch, cos, sin)
+        return coda.linear_rope(x, w, table, norm=_unit_norm(d), **_options(settings))
+
+    def operands(primals: Any, _: jax.Array, *phases: jax.Array) -> tuple[jax.Array, ...]:
+        return *primals, mean_square(primals[0]), *phases
+
+    kernel = Kernel(("rope", 3 * d, d), operands, _rope, 1)
+    return _case("rope", kernel, sizes.rows, with_gradients(project), inputs)
+
+
+def cases(settings: Settings) -> list[Case]:
+    sizes, cube, found = settings.sizes, settings.sizes.cube, []
+    for d, f in sizes.kernels:
+        found += [_rope_case(settings, d), *_mlp_cases(settings, sizes.rows, d, f)]
+    found += _mlp_cases(settings, cube, cube, cube, only="swiglu pullback")
+    return found + _mlp_cases(settings, cube, cube, cube // 2, only="norm pullback")

@@ -1,0 +1,61 @@
+"""The loss head: the vocabulary projection and cross-entropy, with gradients and without."""
+
+import functools
+from typing import Any
+
+import jax
+import optax
+
+import coda_jax as coda
+from benchmarks import plain
+from benchmarks.case import BF16, F32, Candidate, Case, plain_jax
+from benchmarks.draw import Draw
+from benchmarks.settings import Settings
+
+
+def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(F32), labels).mean()
+
+
+def _plain(x: jax.Array, w: jax.Array, labels: jax.Array) -> jax.Array:
+    return _cross_entropy(plain.linear(x, w), labels)
+
+
+def _bare_operands(x: jax.Array, w: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
+    """With the logits' true gradient: at the power limit, a GEMM's time depends on its values."""
+    return x, w, jax.grad(_cross_entropy)(plain.linear(x, w), labels).astype(BF16)
+
+
+def cases(settings: Settings) -> list[Case]:
+    sizes = settings.sizes
+    rows, d, vocabulary = sizes.rows, sizes.width, sizes.vocabulary
+
+    def inputs() -> tuple[jax.Array, ...]:
+        draw = Draw()
+        x, w = draw.normal(rows, d), draw.weight(vocabulary, d)
+        return x, w, draw.integers(rows, below=vocabulary)
+
+    def fused(**options: Any) -> Any:
+        options |= {"transposed": True, "implementation": settings.implementation}
+        return functools.partial(coda.linear_cross_entropy, **options)
+
+    def per_token(result: Any) -> Any:
+        return jax.tree.map(lambda total: total / rows, result)
+
+    both = functools.partial(jax.value_and_grad, argnums=(0, 1))
+    chunked = functools.partial(fused, chunk_size=sizes.chunk)
+    training = [
+        Candidate("coda", both(fused())),
+        Candidate("coda", both(fused(reduction="sum")), "sum", view=per_token),
+        Candidate("coda", both(chunked()), "chunked"),
+        Candidate("coda", both(chunked(reduction="sum")), "chunked sum", view=per_token),
+        *plain_jax(both(_plain)),
+        Candidate("bare", plain.three_gemms, arrange=_bare_operands, against=None),
+    ]
+    evaluation = [Candidate("coda", fused()), Candidate("jax", _plain, against=None)]
+    shape = {"rows": rows, "width": d, "vocabulary": vocabulary}
+    with_logits = shape | {"logits_bytes": 2 * rows * vocabulary}
+    return [
+        Case("loss", "forward and backward", shape, inputs, training, "loss", compilers=3),
+        Case("loss", "without gradients", with_logits, inputs, evaluation, compilers=1),
+    ]

@@ -1,0 +1,1 @@
+"""The PyTorch peers. They run in a process of their own, which never imports JAX."""

@@ -1,0 +1,95 @@
+"""The training step: `torch.compile` on each block and on the loss, and fused AdamW.
+
+As in the JAX candidates, master weights are float32 and the residual stream is bfloat16.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.pytorch import common, loss
+from benchmarks.pytorch.common import DEVICE, Workload, compiled, rms_norm
+
+_BATCHES = 16
+_ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+
+def _linear(x: Tensor, w: Tensor) -> Tensor:
+    return functional.linear(x, w.bfloat16())
+
+
+def _block(x: Tensor, w: dict[str, Tensor], cos: Tensor, sin: Tensor) -> Tensor:
+    head_size = 2 * cos.shape[1]
+    qkv = _linear(rms_norm(x, w["qkv_norm"]), w["qkv"]).unflatten(-1, (-1, head_size))
+    heads = w["out"].shape[1] // head_size
+    kv_heads = (qkv.shape[2] - heads) // 2
+    q, k, v = qkv.split([heads, kv_heads, kv_heads], dim=2)
+    q, k, v = (z.transpose(1, 2) for z in (common.rope(q, cos, sin), common.rope(k, cos, sin), v))
+    attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    x = x + _linear(attended.transpose(1, 2).flatten(2), w["out"])
+    return x + _linear(common.swiglu(_linear(rms_norm(x, w["mlp_norm"]), w["gate_up"])), w["down"])
+
+
+def _head(x: Tensor, gamma: Tensor, w: Tensor, labels: Tensor, fn: Any = loss.plain) -> Tensor:
+    return fn(rms_norm(x, gamma).flatten(0, 1), w.bfloat16(), labels.flatten())
+
+
+def _parameter(*shape: int) -> Tensor:
+    values = torch.ones(shape, device=DEVICE)
+    return (values.normal_(0, 0.02) if len(shape) == 2 else values).requires_grad_()
+
+
+def workload(
+    batch: int,
+    length: int,
+    layers: int,
+    width: int,
+    mlp_width: int,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    vocabulary: int,
+    tied: bool,
+) -> Workload:
+    shapes = {
+        "qkv_norm": (width,),
+        "qkv": ((heads + 2 * kv_heads) * head_size, width),
+        "out": (width, heads * head_size),
+        "mlp_norm": (width,),
+        "gate_up": (2 * mlp_width, width),
+        "down": (width, mlp_width),
+    }
+    blocks = [{name: _parameter(*shape) for name, shape in shapes.items()} for _ in range(layers)]
+    tables = [_parameter(vocabulary, width) for _ in range(1 if tied else 2)]
+    gamma = _parameter(width)
+    parameters = [*tables, gamma, *(tensor for w in blocks for tensor in w.values())]
+    optimizer = torch.optim.AdamW(parameters, 1e-5, (0.9, 0.95), weight_decay=0.1, fused=True)
+    cos, sin = common.phases(length, head_size)
+    batches = torch.randint(vocabulary, (_BATCHES, batch, length + 1), device=DEVICE)
+    fresh, fast_block, fast_head = itertools.cycle(batches), compiled(_block), compiled(_head)
+
+    def forward(tokens: Tensor, block: Callable[..., Tensor], head: Callable[..., Any]) -> Tensor:
+        x = functional.embedding(tokens[:, :-1], tables[0]).bfloat16()
+        with sdpa_kernel(_ATTENTION, set_priority=True):
+            for w in blocks:
+                x = block(x, w, cos, sin)
+        return head(x, gamma, tables[-1], tokens[:, 1:].contiguous())
+
+    @torch.no_grad()
+    def first_loss() -> list[Tensor]:
+        return [forward(batches[0], _block, lambda *args: _head(*args, fn=loss.in_pieces))]
+
+    def step() -> list[Tensor]:
+        value = forward(next(fresh), fast_block, fast_head)
+        value.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return [value.detach()]
+
+    return Workload(first_loss, {"torch": step})

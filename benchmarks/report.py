@@ -1,0 +1,65 @@
+"""Prints result files as Markdown, and draws their chart."""
+
+import argparse
+import pathlib
+from collections.abc import Iterator, Sequence
+
+from benchmarks import results, tables
+from benchmarks.results import Record
+from benchmarks.settings import LEVELS
+
+
+def markdown(records: Sequence[Record], with_kernels: bool = False) -> str:
+    return "\n\n".join(_paragraphs(records, with_kernels))
+
+
+def _paragraphs(records: Sequence[Record], with_kernels: bool) -> Iterator[str]:
+    for card in dict.fromkeys(record["card"] for record in records):
+        measured = [record for record in records if record["card"] == card]
+        versions = {pair for record in measured for pair in record["versions"].items()}
+        yield f"# {card}"
+        yield ", ".join(map(" ".join, sorted(versions))) + "."
+        for level in LEVELS:
+            if cases := [record for record in measured if record["level"] == level]:
+                yield f"## {level.capitalize()}"
+            if cases and level == "kernels":
+                yield tables.markdown(tables.overview(cases))
+            for record in cases:
+                yield from _case(record, with_kernels)
+
+
+def _case(record: Record, with_kernels: bool) -> Iterator[str]:
+    groups = tables.groups(record)
+    if record["level"] == "kernels" and results.is_sound(record) and not groups:
+        return  # The overview says it all.
+    yield f"### {record['name']}"
+    yield tables.markdown(tables.candidates(record))
+    if groups:
+        yield tables.markdown(groups)
+    for name, entry in record["candidates"].items():
+        if with_kernels and "breakdown" in entry:
+            yield f"The kernels of `{name}`:"
+            yield tables.markdown(tables.kernels(entry["breakdown"]))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
+    add = parser.add_argument
+    add("files", nargs="+", type=pathlib.Path, help="a later file's case replaces an earlier one's")
+    add("--chart", type=pathlib.Path, help="an .svg or .png file to write; needs matplotlib")
+    add("--kernels", action="store_true", help="list every kernel of each profiled candidate")
+    args = parser.parse_args(argv)
+    try:
+        cases = [item for path in args.files for item in results.load(path).items()]
+        records = list({(record["card"], key): record for key, record in cases}.values())
+        print(markdown(records, args.kernels))
+        if args.chart:
+            from benchmarks import chart
+
+            chart.save(records, args.chart)
+    except (OSError, ValueError, ImportError) as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()

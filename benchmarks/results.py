@@ -1,0 +1,40 @@
+"""The result file: one record for each case, with the machine that measured it."""
+
+import json
+import pathlib
+from typing import Any
+
+FORMAT = 1
+
+Record = dict[str, Any]
+
+
+def load(path: pathlib.Path) -> dict[str, Record]:
+    """The file's records, by `level/name`."""
+    try:
+        content = json.loads(path.read_text())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a benchmark result of format {FORMAT}")
+    return content["cases"]
+
+
+def merge(path: pathlib.Path, record: Record) -> None:
+    """Replaces the case's whole record, so that every ratio in the file is from one run."""
+    cases = load(path) if path.exists() else {}
+    cases[f"{record['level']}/{record['name']}"] = record
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(json.dumps({"format": FORMAT, "cases": cases}, indent=1) + "\n")
+    partial.replace(path)
+
+
+def fastest(record: Record, *peers: str) -> float | None:
+    """The best median of these peers' candidates that were right, in milliseconds."""
+    entries = [entry for entry in record["candidates"].values() if entry["peer"] in peers]
+    return min((entry["ms"] for entry in entries if entry["status"] == "ok"), default=None)
+
+
+def is_sound(record: Record) -> bool:
+    return all(entry["status"] in ("ok", "skipped") for entry in record["candidates"].values())

@@ -1,0 +1,76 @@
+"""What to run, at which sizes, and for how long."""
+
+import dataclasses
+import sys
+from typing import Any
+
+LEVELS = ("kernels", "layer", "loss", "examples", "packing", "step", "compile")
+PEERS = ("jax", "bare", "jax-triton", "torch", "liger")
+MODELS = ("llama-3.2-1b", "llama-3.1-8b")
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """The shapes of every level. A pair is a model's width and its MLP's.
+
+    Attributes:
+      cube: M, N and K of the backward kernels' second comparison.
+      chunk: The rows whose logits a chunked loss keeps alive.
+      layers_8b: How many layers of the 8B shape the step has.
+      overrides: Fields of `LlamaConfig` that replace those of the presets.
+    """
+
+    batch: int = 8
+    length: int = 2048
+    width: int = 2048
+    head_size: int = 128
+    vocabulary: int = 128_256
+    chunk: int = 4096
+    cube: int = 4096
+    kernels: tuple[tuple[int, int], ...] = ((2048, 8192),)
+    layers: tuple[tuple[int, int], ...] = ((2048, 5632), (4096, 11_008), (8192, 22_016))
+    layers_8b: int = 8
+    overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.length
+
+
+TINY = Sizes(
+    batch=2,
+    length=32,
+    width=64,
+    head_size=32,
+    vocabulary=256,
+    chunk=32,
+    cube=128,
+    kernels=((64, 192),),
+    layers=((64, 192),),
+    overrides={
+        "vocab_size": 256,
+        "hidden_size": 64,
+        "intermediate_size": 192,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    },
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """One run's options, as `python -m benchmarks --help` describes them."""
+
+    sizes: Sizes = dataclasses.field(default_factory=Sizes)
+    peers: tuple[str, ...] = PEERS
+    models: tuple[str, ...] = MODELS
+    only: str = ""
+    implementation: Any = None
+    seconds: float = 0.25
+    rounds: int = 5
+    profile: bool | None = None
+    torch_python: str = sys.executable

@@ -1,0 +1,103 @@
+"""Turns a case's record into tables, for a terminal and for Markdown."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks import results
+from benchmarks.results import Record
+
+Table = list[list[str]]
+
+_KERNEL_NAME_LENGTH = 70
+
+
+def candidates(record: Record) -> Table:
+    """One row for each candidate."""
+    plain, bare = results.fastest(record, "jax", "jax-triton"), results.fastest(record, "bare")
+    if record["level"] == "packing":
+        plain = None  # Its plain candidates do different work, so neither is the baseline.
+    rows = []
+    for name, entry in record["candidates"].items():
+        ms = entry.get("ms") if entry["status"] == "ok" else None
+        temporary = entry.get("temporary_bytes")
+        problem = f"{entry['status']}: {entry.get('message', '')}".splitlines()[0][:160]
+        rows.append(
+            {
+                "Candidate": name,
+                "ms": _number(ms, "#.4g"),
+                "Spread": _number(ms and entry["spread"], ".1%"),
+                "Speed-up over JAX": _number(ms and plain and plain / ms, ".3f"),
+                "Time / bare": _number(ms and bare and ms / bare, ".3f"),
+                "Temporaries, GiB": _number(temporary and temporary / 2**30, ".3f"),
+                "Error": _number(entry.get("error"), ".1e"),
+                "Trace, s": _number(entry.get("trace_seconds"), ".1f"),
+                "Lower, s": _number(entry.get("lower_seconds"), ".1f"),
+                "Build, s": _number(entry.get("compile_seconds"), ".1f"),
+                "Note": entry.get("note", "") if entry["status"] == "ok" else problem,
+            }
+        )
+    return _table(rows)
+
+
+def overview(records: Sequence[Record]) -> Table:
+    """One row for each kernel."""
+    rows = []
+    for record in records:
+        ours, plain, bare, torch = (
+            results.fastest(record, peer) for peer in ("coda", "jax", "bare", "torch")
+        )
+        spread = max(entry.get("spread", 0) for entry in record["candidates"].values())
+        rows.append(
+            {
+                "Kernel, MxNxK": record["name"],
+                "ms": _number(ours, "#.4g"),
+                "Time / bare": _number(ours and bare and ours / bare, ".3f"),
+                "Unfused / bare": _number(plain and bare and plain / bare, ".3f"),
+                "Speed-up over JAX": _number(ours and plain and plain / ours, ".3f"),
+                "Over torch.compile": _number(ours and torch and torch / ours, ".3f"),
+                "Largest spread": _number(spread, ".1%"),
+            }
+        )
+    return _table(rows)
+
+
+def groups(record: Record) -> Table:
+    """Each profiled candidate's milliseconds in each kind of kernel."""
+    totals: dict[str, dict[str, float]] = {}
+    for name, entry in record["candidates"].items():
+        for row in entry.get("breakdown", ()):
+            totals.setdefault(name, collections.defaultdict(float))[row["group"]] += row["ms"]
+    kinds = dict.fromkeys(kind for times in totals.values() for kind in times)
+    rows = [[kind, *(_number(each.get(kind), ".2f") for each in totals.values())] for kind in kinds]
+    total = ["total", *(f"{sum(times.values()):.2f}" for times in totals.values())]
+    return [["Kernels, ms", *totals], *rows, total] if totals else []
+
+
+def kernels(breakdown: list[dict[str, Any]]) -> Table:
+    table = [["Kernel", "Kind", "Launches", "Mean, µs", "ms"]]
+    for row in breakdown:
+        numbers = f"{row['count']:g}", f"{row['mean_us']:.1f}", f"{row['ms']:.2f}"
+        table.append([f"`{row['kernel'][:_KERNEL_NAME_LENGTH]}`", row["group"], *numbers])
+    return table
+
+
+def text(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def markdown(table: Table) -> str:
+    rows = [table[0], ["---"] * len(table[0]), *table[1:]]
+    cells = ([cell.replace("|", r"\|") for cell in row] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
+
+
+def _table(rows: list[dict[str, str]]) -> Table:
+    """A column that would be empty is left out."""
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    return [columns, *([row[column] for column in columns] for row in rows)]
+
+
+def _number(value: float | None, spec: str) -> str:
+    return "" if value is None else format(value, spec)
