@@ -11,8 +11,8 @@ from jax.extend import core
 
 from coda_jax.autodiff.backward import backward
 from coda_jax.autodiff.forward import forward
-from coda_jax.autodiff.modes import first_order_only, reverse_mode_only
 from coda_jax.autodiff.stage import stage_p, statistic_p
+from coda_jax.runtime.modes import first_order_only, reverse_mode_only
 
 _recording: contextvars.ContextVar[Any] = contextvars.ContextVar("recording", default=None)
 
@@ -84,12 +84,13 @@ def _differentiable(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
         return primal(*inputs)
 
     def forward_rule(*inputs: Any) -> tuple[list[Any], Any]:
-        values = first_order_only([x.value for x in inputs])
+        values = [x.value for x in inputs]
+        first_order_only(values)  # Its result is dropped, so that JAX can see saved inputs.
         return forward(jaxpr, values, [x.perturbed for x in inputs])
 
     def backward_rule(records: Any, seeds: Sequence[Any]) -> tuple[Any, ...]:
-        present = first_order_only([None if isinstance(x, SymbolicZero) else x for x in seeds])
-        return tuple(backward(jaxpr, records, present))
+        present = [None if isinstance(x, SymbolicZero) else x for x in seeds]
+        return tuple(first_order_only(backward(jaxpr, records, first_order_only(present))))
 
     call = jax.custom_vjp(primal)
     call.defvjp(forward_rule, backward_rule, symbolic_zeros=True)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from coda_jax.autodiff.modes import first_order_only
 from coda_jax.loss.head import F32, Head, Inputs
+from coda_jax.runtime.modes import first_order_only
 from coda_jax.runtime.sharding import vary
 
 

@@ -13,7 +13,7 @@ from coda_jax.ir.graph import FLOAT, Kind
 from coda_jax.ir.program import Output, Program
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.runtime import implementation as implementations
-from coda_jax.runtime import launches, mosaic, tuning
+from coda_jax.runtime import configs, launches, mosaic
 from coda_jax.runtime.arrays import Evaluator, Product, multiply
 from coda_jax.runtime.implementation import Implementation
 from coda_jax.runtime.sharding import Rows, vary
@@ -98,7 +98,8 @@ def _run_local(
     if implementation in ("mosaic", "interpret"):
         evaluator = Evaluator(plan.program, count, operands, plan.rows.axes)
         arrays = mosaic.operands(evaluator, products)
-        obstacle = tuning.obstacle(mosaic.problem(plan.program, arrays, plan.transposed))
+        problem = mosaic.problem(plan.program, arrays, plan.transposed)
+        obstacle = configs.obstacle(problem) or configs.slower_than_xla(problem)
         if obstacle is None or plan.implementation is not None:
             kernel = mosaic.Kernel(plan.program, plan.transposed, implementation, plan.config)
             return mosaic.run(evaluator, kernel, arrays)

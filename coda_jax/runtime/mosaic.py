@@ -16,11 +16,14 @@ from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.pallas_kernels.kernel import Operands
 from coda_jax.pallas_kernels.problem import ROWS, Problem, RowIn, TileIn, TileOut
 from coda_jax.pallas_kernels.schedule import Schedule
+from coda_jax.runtime import configs, launches
 from coda_jax.runtime import implementation as implementations
-from coda_jax.runtime import launches, tuning
 from coda_jax.runtime.arrays import Evaluator, Product
 from coda_jax.runtime.implementation import KERNEL_DTYPES, Implementation
+from coda_jax.runtime.modes import first_order_only
 from coda_jax.runtime.partition import partition
+
+KERNELS: dict[str, tuple[Program, Problem]] = {}  # By launch name, for the tuner.
 
 
 def _tile(evaluator: Evaluator, node: Node) -> jax.Array:
@@ -82,11 +85,11 @@ class Kernel:
     def __call__(self, arrays: Operands) -> Any:
         call = jax.custom_batching.custom_vmap(lambda arrays: self._launch(arrays))
         call.def_vmap(self._batched)
-        return call(arrays)
+        return call(first_order_only(arrays))
 
     def _launch(self, arrays: Operands) -> Any:
         task = problem(self.program, arrays, self.transposed)
-        config, reason = tuning.configure(task, self.config)
+        config, reason = configs.configure(task, self.config)
         count = implementations.multiprocessors(self.implementation)
         return _jitted(self, Schedule(task, config, count), reason)(arrays)
 
@@ -126,6 +129,7 @@ def _jitted(owner: Kernel, schedule: Schedule, reason: str) -> Any:
     launch = launches.Launch(
         name, owner.implementation, shape, tuple(loads), tuple(stores), schedule.config, reason
     )
+    KERNELS[name] = (program, task)
     interpret = owner.implementation == "interpret"
     return launches.record(
         launch,

@@ -3,6 +3,7 @@
 from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.config import GemmConfig, misfit
 from coda_jax.pallas_kernels.problem import Problem
+from coda_jax.tuning import table
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -18,12 +19,27 @@ def obstacle(problem: Problem) -> str | None:
     return f"the epilogue's {tiles} tile operands and results do not fit in shared memory"
 
 
+def slower_than_xla(problem: Problem) -> str | None:
+    """Says so if cuBLAS followed by XLA was measured to be faster than the kernel."""
+    config, source = table.lookup(problem) or (True, "")
+    return (
+        None if config else f"the {source} has cuBLAS and XLA as faster for {table.key(problem)!r}"
+    )
+
+
 def configure(problem: Problem, given: GemmConfig | None) -> tuple[GemmConfig, str]:
     """The config to run, and where it came from."""
     if given is not None:
         if reason := misfit(problem, given):
             raise ValueError(f"config cannot run this GEMM: {reason}. Got {given}")
         return given, "given"
+    config, source = table.lookup(problem) or (None, "")
+    if config is not None:
+        if reason := misfit(problem, config):
+            raise ValueError(
+                f"the {source}'s config for {table.key(problem)!r} is unusable: {reason}"
+            )
+        return config, source
     if config := rule.choose(problem):
         return config, "rule"
     raise ValueError(f"the kernel cannot run this GEMM: {obstacle(problem)}")

@@ -1,6 +1,5 @@
 """Refuses the derivatives that a fused backward cannot give, and says what to use."""
 
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -21,7 +20,7 @@ _tangent_p.def_impl(_refuse_forward_mode)
 mlir.register_lowering(_tangent_p, _refuse_forward_mode)
 ad.primitive_transposes[_tangent_p] = lambda cotangent, _: [cotangent]
 ad.primitive_jvps[_tangent_p] = _refuse_forward_mode
-batching.primitive_batchers[_tangent_p] = lambda args, axes: (_tangent_p.bind(*args), axes[0])
+batching.primitive_batchers[_tangent_p] = _refuse_forward_mode
 
 
 @jax.custom_jvp
@@ -33,8 +32,8 @@ reverse_mode_only.defjvp(lambda primals, tangents: (primals[0], _tangent_p.bind(
 
 
 @jax.custom_jvp
-def first_order_only(arrays: Sequence[Any]) -> Sequence[Any]:
-    """Guards the inputs of a custom rule. Cached statistics would falsify a second derivative."""
+def first_order_only(arrays: Any) -> Any:
+    """Guards a custom rule. Cached statistics would falsify a second derivative."""
     return arrays
 
 

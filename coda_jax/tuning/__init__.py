@@ -1,0 +1,1 @@
+"""Measures configs, and keeps the results in tables."""

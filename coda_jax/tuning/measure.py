@@ -1,0 +1,117 @@
+"""Checks and times one kernel's configs on the GPU."""
+
+import concurrent.futures
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from coda_jax.ir.graph import FLOAT
+from coda_jax.ir.program import Program
+from coda_jax.pallas_kernels import kernel
+from coda_jax.pallas_kernels.config import GemmConfig
+from coda_jax.pallas_kernels.kernel import Operands
+from coda_jax.pallas_kernels.problem import Problem
+from coda_jax.pallas_kernels.schedule import Schedule
+from coda_jax.runtime.implementation import Implementation, multiprocessors
+from coda_jax.runtime.partition import partition
+
+_AGREEMENT = 1e-3  # Configs differ only in the order of float32 sums.
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def random_operands(program: Program, problem: Problem) -> Operands:
+    """Inputs of order 1. Constant ones draw less power, and would rank configs wrongly."""
+    m, n, epilogue = problem.m, problem.n, partition(program)
+    keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), 64))
+
+    def draw(shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -> jax.Array:
+        return (scale * jax.random.normal(next(keys), shape, FLOAT)).astype(dtype)
+
+    def vector(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        return 1 + jnp.abs(draw(shape, FLOAT if dtype == FLOAT else jnp.int32))
+
+    def weights(k: int) -> tuple[jax.Array, ...]:
+        shape, scale = (n, k) if problem.transposed else (k, n), sum(problem.ks) ** -0.5
+        return tuple(draw(shape, problem.dtype, scale) for _ in range(problem.ways))
+
+    group = problem.group or n
+    rows = zip(epilogue.rows, problem.rows_in, strict=True)
+    return Operands(
+        [draw((m, k), problem.dtype) for k in problem.ks],
+        [weights(k) for k in problem.ks],
+        [draw((m, group if tile.repeated else n), tile.dtype) for tile in problem.tiles_in],
+        [vector((m, n // group) if row.per_group else (m,), node.dtype) for node, row in rows],
+        [vector((n,), node.dtype) for node in epilogue.columns],
+    )
+
+
+@jax.jit
+def _disagreement(found: Any, expected: Any) -> jax.Array:
+    def error(a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = (jnp.nan_to_num(x.astype(FLOAT), posinf=0, neginf=0) for x in (a, b))
+        return jnp.sqrt(jnp.square(a - b).sum() / jnp.maximum(jnp.square(b).sum(), 1e-30))
+
+    return jnp.max(jnp.stack(jax.tree.leaves(jax.tree.map(error, found, expected))))
+
+
+class Bench:
+    """One kernel with its inputs. Each config must agree with `trusted` before it is timed."""
+
+    def __init__(
+        self,
+        program: Program,
+        problem: Problem,
+        trusted: GemmConfig,
+        implementation: Implementation = "mosaic",
+    ):
+        self.program, self.problem, self.implementation = program, problem, implementation
+        self.operands = random_operands(program, problem)
+        self.trusted, self.calls = trusted, {trusted: self._compile(trusted)}
+
+    def _compile(self, config: GemmConfig) -> Callable[[], Any]:
+        launch = functools.partial(
+            kernel.launch,
+            schedule=Schedule(self.problem, config, multiprocessors(self.implementation)),
+            epilogue=partition(self.program),
+            name="coda_tuning",
+            interpret=self.implementation == "interpret",
+        )
+        return functools.partial(jax.jit(launch).lower(self.operands).compile(), self.operands)
+
+    def compile(self, configs: Iterable[GemmConfig]) -> None:
+        new = [config for config in dict.fromkeys(configs) if config not in self.calls]
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            self.calls.update(zip(new, pool.map(self._compile, new), strict=True))
+
+    def checked(self, configs: Iterable[GemmConfig]) -> dict[GemmConfig, Callable[[], Any]]:
+        calls, expected = (
+            {config: self.calls[config] for config in configs},
+            self.calls[self.trusted](),
+        )
+        for config, call in calls.items():
+            if not (error := float(_disagreement(call(), expected))) <= _AGREEMENT:
+                raise RuntimeError(f"{config} is off by {error:.2g} on {self.problem}")
+        return calls
+
+
+def race[K](
+    calls: Mapping[K, Callable[[], Any]], seconds: float, rounds: int = 3
+) -> dict[K, float]:
+    """Median seconds per call. Candidates take turns, so that all meet the same clocks."""
+    samples: dict[K, list[float]] = {key: [] for key in calls}
+    counts = dict.fromkeys(calls, 2)
+    for _ in range(1 + rounds):
+        for key, call in calls.items():
+            start = time.perf_counter()
+            for _ in range(counts[key]):
+                result = None  # Frees the last result for this call to reuse.
+                result = call()
+            jax.block_until_ready(result)
+            samples[key].append((time.perf_counter() - start) / counts[key])
+            counts[key] = max(2, round(seconds / rounds / samples[key][-1]))
+    return {key: statistics.median(times[1:]) for key, times in samples.items()}

@@ -1,0 +1,85 @@
+"""Tuning files: measured configs by problem. One ships with the package; users may add their own."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import pathlib
+from collections.abc import Mapping
+
+import jax
+
+from coda_jax.pallas_kernels.config import GemmConfig
+from coda_jax.pallas_kernels.problem import Problem
+
+FORMAT = 1
+SHIPPED = pathlib.Path(__file__).with_name("hopper.json")
+Choice = GemmConfig | None  # None: cuBLAS followed by XLA was faster than the kernel.
+
+_loaded = jax.make_user_context(default_value=())
+
+
+def key(problem: Problem) -> str:
+    """What decides a kernel's speed: its shape and its traffic. This text is part of the format."""
+    tiles = [f"{t.dtype.itemsize}{'r' * t.repeated}" for t in problem.tiles_in]
+    return " ".join(
+        [
+            f"m={problem.m}",
+            f"n={problem.ways}x{problem.n}",
+            f"k={'+'.join(map(str, sorted(problem.ks)))}",
+            "w=nk" if problem.transposed else "w=kn",
+            f"group={problem.group or 0}",
+            f"in={','.join(sorted(tiles))}",
+            f"vectors={len(problem.rows_in)},{problem.columns_in}",
+            f"out={','.join(sorted(str(t.dtype.itemsize) for t in problem.tiles_out))}",
+            f"reduce={','.join(sorted(f'{op}{axis}' for op, axis in problem.reductions))}",
+        ]
+    )
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Choice]:
+    try:
+        content = json.loads(pathlib.Path(path).read_bytes())
+        if content["format"] != FORMAT:
+            raise ValueError(
+                f"it has format {content['format']!r}, and this release reads {FORMAT}"
+            )
+        return {
+            name: None
+            if fields == "xla"
+            else GemmConfig(**fields | {"cluster": tuple(fields["cluster"])})
+            for name, fields in content["configs"].items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a usable tuning file: {error!r}") from None
+
+
+def write(path: str | os.PathLike[str], choices: Mapping[str, Choice], device: str) -> None:
+    """Replaces the file in one step, with one line for each problem."""
+    lines = [
+        f"  {json.dumps(name)}: {json.dumps(dataclasses.asdict(choice) if choice else 'xla')}"
+        for name, choice in sorted(choices.items())
+    ]
+    head = f'{{"format": {FORMAT}, "device": {json.dumps(device)}, "configs": {{\n'
+    partial = pathlib.Path(f"{path}.partial")
+    partial.write_text(head + ",\n".join(lines) + "\n}}\n")
+    partial.replace(path)
+
+
+def use_tuning(path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
+    """Prefers the configs in a file made by `tune`. Enter it around the call of the jitted step."""
+    return _loaded((*_loaded.value, *read(path).items()))
+
+
+@functools.cache
+def _shipped() -> dict[str, Choice]:
+    return read(SHIPPED)
+
+
+def lookup(problem: Problem) -> tuple[Choice, str] | None:
+    """The measured choice for `problem` and its source, if there is one."""
+    for choices, source in ((dict(_loaded.value), "tuning file"), (_shipped(), "shipped table")):
+        if (name := key(problem)) in choices:
+            return choices[name], source
+    return None
