@@ -70,6 +70,19 @@ def _launches(jaxpr: Any) -> Iterator[Launch]:
                 yield from _launches(inner)
 
 
+def _sources(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+    """An identity for the array behind each result, or None for an argument or a constant."""
+    sources = {id(var): source for var, source in zip(jaxpr.invars, inputs, strict=True)}
+    for eqn in jaxpr.eqns:
+        passed = [sources.get(id(atom)) for atom in eqn.invars]
+        if eqn.primitive.name in ("jit", "custom_jvp_call"):
+            passed = _sources(next(iter(core.jaxprs_in_params(eqn.params))), passed)
+        elif eqn.primitive.name not in ("name", "stop_gradient"):
+            passed = [object() for _ in eqn.outvars]
+        sources.update(zip(map(id, eqn.outvars), passed, strict=True))
+    return [sources.get(id(atom)) for atom in jaxpr.outvars]
+
+
 def _pruned(closed: Any, used: Sequence[bool] | None = None) -> tuple[Any, list[bool]]:
     return partial_eval.dce_jaxpr(closed.jaxpr, used or [True] * len(closed.out_avals))
 
@@ -89,7 +102,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     def gradients(pullback: Any, results: Any) -> Any:
         def seed(y: jax.Array) -> Any:
             is_float = jnp.issubdtype(y.dtype, jnp.inexact)
-            return y if is_float else jax.numpy.zeros(y.shape, jax.dtypes.float0)
+            return y if is_float else jnp.zeros(y.shape, jax.dtypes.float0)
 
         return pullback(jax.tree.map(seed, results))
 
@@ -99,8 +112,8 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     backward, read = _pruned(jax.make_jaxpr(gradients)(pullback, results))
     count = len(jax.tree.leaves(results))
     forward, _ = _pruned(forward, [True] * count + read[: len(jax.tree.leaves(pullback))])
-    made = {id(var) for eqn in forward.eqns for var in eqn.outvars}
-    saved = {id(var): var.aval for var in forward.outvars[count:] if id(var) in made}
+    kept = zip(_sources(forward, [None] * len(forward.invars)), forward.outvars, strict=True)
+    saved = {source: var.aval for source, var in list(kept)[count:] if source is not None}
     return Explanation(
         tuple(_launches(forward)),
         tuple(_launches(backward)),

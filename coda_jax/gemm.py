@@ -10,11 +10,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from coda_jax import checks
+from coda_jax.autodiff.direct import call_directly
 from coda_jax.autodiff.stage import Stage, operand_key, stage_p
 from coda_jax.chain import chain
 from coda_jax.ir import graph
 from coda_jax.ir.graph import FLOAT, Kind
-from coda_jax.ir.importer import node_dtype
+from coda_jax.ir.primitives import node_dtype
 from coda_jax.ir.program import Output, Program
 from coda_jax.ir.trace import Traced, stored, trace
 from coda_jax.operands import Operand, checked, tile
@@ -72,6 +73,10 @@ def gemm(
     weights = _weights(w, x, transposed)
     columns = checks.columns(weights[0], transposed)
     _check_options(x, columns, group, implementation, config)
+    if not isinstance(recompute, bool):
+        raise TypeError(f"recompute must be True or False, got {recompute!r}")
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string or None, got {name!r}")
     name = name or getattr(epilogue, "__name__", "gemm").strip("<>")
     epilogue = _identity if epilogue is None else epilogue
     if not callable(epilogue):
@@ -88,12 +93,18 @@ def gemm(
     if add_to is not None:
         outputs[0] = Output(outputs[0].node, Kind.TILE, add_to.dtype, operand_key(len(arrays) - 1))
 
-    args = vary_together([x, *(w.astype(x.dtype) for w in weights), *arrays])
-    program, rows = Program(name, tuple(outputs), columns, group), Rows.of(jax.typeof(args[0]))
-    stage = Stage(
-        traced, program, rows, len(weights), transposed, implementation, config, recompute
-    )
-    results = stage_p.bind(*args, stage=stage)
+    program = Program(name, tuple(outputs), columns, group)
+    if implementation == "autodiff" and not traced.is_smooth:
+        options: Any = {"transposed": transposed, "implementation": implementation, "name": name}
+        accumulators = [gemm(x, one, out_dtype=FLOAT, **options) for one in weights]
+        results = call_directly(epilogue, program, leaves, accumulators, arrays)
+    else:
+        args = vary_together([x, *(w.astype(x.dtype) for w in weights), *arrays])
+        rows = Rows.of(jax.typeof(args[0]))
+        stage = Stage(
+            traced, program, rows, len(weights), transposed, implementation, config, recompute
+        )
+        results = stage_p.bind(*args, stage=stage)
     shaped = [_as_returned(y, traced, i, group) for i, y in enumerate(results)]
     return jax.tree.unflatten(traced.tree, shaped)
 
@@ -162,19 +173,26 @@ def _operands(
     return leaves, arrays
 
 
+def _is_tile_float(dtype: Any) -> bool:
+    try:
+        return jnp.dtype(dtype) in (*implementations.KERNEL_DTYPES, FLOAT)
+    except TypeError:
+        return False
+
+
 def _outputs(traced: Traced, out_dtype: Any, default: np.dtype) -> list[Output]:
     numbers = jax.tree.unflatten(traced.tree, range(len(traced.nodes)))
     try:
         asked = jax.tree.broadcast(out_dtype, numbers, is_leaf=lambda leaf: leaf is None)
     except ValueError:
         raise ValueError(
-            f"out_dtype must be one dtype or a tree like the results, {traced.tree}; got {out_dtype}"
+            f"out_dtype must be one dtype or a tree like {traced.tree}, got {out_dtype}"
         ) from None
 
     outputs = []
     for i, wish in enumerate(traced.tree.flatten_up_to(asked)):
         dtype, kind = jax.dtypes.canonicalize_dtype(traced.dtype(i)), traced.kinds[i]
-        if wish is not None and jnp.dtype(wish) not in (*implementations.KERNEL_DTYPES, FLOAT):
+        if wish is not None and not _is_tile_float(wish):
             raise TypeError(f"out_dtype must be bfloat16, float16 or float32, got {wish}")
         if kind == Kind.TILE and dtype.itemsize >= 4 and traced.nodes[i].dtype == FLOAT:
             dtype = jnp.dtype(default if wish is None else wish)

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
@@ -59,11 +58,14 @@ def checked(operand: Operand, label: str, rows: tuple[int, ...], trailing: tuple
     """The operand's array in its plain shape: `rows` if it has rows, then `trailing`."""
     if operand.constructor == "row_index":
         return jnp.arange(math.prod(rows), dtype=jnp.int32).reshape(rows)
-    array: jax.Array = jnp.asarray(operand.array)
+    if not (hasattr(operand.array, "dtype") or isinstance(operand.array, int | float)):
+        raise TypeError(f"{label} must be an array, got {type(operand.array).__name__}")
+    array = jnp.asarray(operand.array)
     shape = (rows if Kind.ROW in operand.kind else ()) + trailing
     kept = {Kind.ROW: (*rows, 1), Kind.PER_COLUMN: (1, *trailing)}.get(operand.kind)
     if array.shape not in (shape, kept):
         raise ValueError(f"{label} must have shape {shape}, got {array.shape}")
-    if array.dtype.kind == "c" or array.dtype in (jnp.uint32, jnp.uint64):
+    is_real = any(jnp.issubdtype(array.dtype, t) for t in (jnp.floating, jnp.integer, jnp.bool_))
+    if not is_real or array.dtype in (jnp.uint32, jnp.uint64):
         raise TypeError(f"{label} must hold floats, booleans or int32 values, got {array.dtype}")
     return array.reshape(shape)

@@ -78,7 +78,7 @@ def _stage(eqn: Any, record: Record, cotangents: Cotangents) -> None:
     # The backward epilogue, with each result's cotangent written out as its sum.
     seeded = {i: cotangents[var] for i, var in enumerate(eqn.outvars) if var in cotangents}
     tiles = [seed for i, seed in seeded.items() if traced.kinds[i] == Kind.TILE and seed.products]
-    host = tiles[0].host() if tiles else []
+    host = tiles[0].host() if tiles and pullback.is_tile_local else []
     sums, arrays = {}, {key: saved[key] for key in pullback.needs}
     for i, seed in seeded.items():
         aval, leaf = eqn.outvars[i].aval, cotangent(traced, i)

@@ -8,7 +8,7 @@ from jax.extend import core
 
 from coda_jax.ir import graph
 from coda_jax.ir.graph import FLOAT, Node
-from coda_jax.ir.importer import Value
+from coda_jax.ir.roles import Value
 from coda_jax.ir.trace import Traced
 
 

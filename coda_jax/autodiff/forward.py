@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core, source_info_util
 
-from coda_jax.autodiff.pullback import Pullback, result_key
+from coda_jax.autodiff.pullback import Pullback
+from coda_jax.autodiff.saving import result_key
 from coda_jax.autodiff.stage import Stage, stage_p, statistic_p
 from coda_jax.ir.graph import Kind
 

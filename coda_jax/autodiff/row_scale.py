@@ -1,8 +1,9 @@
 """Takes the accumulator out of the cotangent of a deferred norm's row scale.
 
-For `z = r * acc`, autodiff gives `dr = Σ acc·dz`. That equals `Σ z·dz / r`, so saving `z` is enough.
+For `z = r * acc`, autodiff gives `dr = Σ acc·dz`. That equals `Σ z·dz / r`, so `z` alone is saved.
 When the outputs are linear in `z` it also equals `Σ out·d_out / r`, and nothing need be saved. Both
-divide by `r`, so they apply only where `r` is an `rsqrt` in the epilogue, which is never 0.
+divide by `r`, so they apply only where `r` is an `rsqrt` in the epilogue. That is 0 only at
+infinity, where its own derivative is 0 too.
 """
 
 import functools
@@ -34,6 +35,9 @@ def scaled_accumulators(traced: Traced) -> tuple[Node, dict[Node, Node]] | None:
 
 def _linear_results(traced: Traced, scaled: Sequence[Node]) -> list[int] | None:
     """The results that depend on `scaled`, if they are all tiles and linear in it."""
+    # Each spelling of `z` gets its own share of `dz`, and the outputs tell only the total.
+    if not traced.is_smooth or traced.repeated.intersection(scaled):
+        return None
     linear = set(scaled)
     for node in graph.walk(traced.nodes):
         count = sum(arg in linear for arg in node.args)
@@ -42,9 +46,7 @@ def _linear_results(traced: Traced, scaled: Sequence[Node]) -> list[int] | None:
             if not (count == len(node.args) if is_sum else node.op == "mul" and count == 1):
                 return None
             linear.add(node)
-    return (
-        [i for i, node in enumerate(traced.nodes) if node in linear] if traced.is_smooth else None
-    )
+    return [i for i, node in enumerate(traced.nodes) if node in linear]
 
 
 def _terms(node: Node) -> list[Node]:
@@ -70,7 +72,7 @@ def rewrites(
 
     def reads_accumulator(term: Node) -> bool:
         is_product = term.op == "mul" and term not in scaled.values()
-        return is_product and any(arg in scaled for arg in term.args)
+        return is_product and sum(arg in scaled for arg in term.args) == 1
 
     replacements = {}
     for node in graph.walk(backward):
@@ -85,6 +87,8 @@ def rewrites(
             products = [graph.apply("mul", *pair) for pair in pairs]
         else:
             products = [graph.apply("mul", *(scaled.get(a, a) for a in t.args)) for t in matched]
-        unscaled = graph.apply("div", _total(products, axes), scale)
+        is_zero = graph.apply("eq", scale, graph.constant(0), dtype=graph.BOOL)
+        divisor = graph.apply("where", is_zero, graph.constant(1), scale)
+        unscaled = graph.apply("div", _total(products, axes), divisor)
         replacements[node] = graph.apply("add", unscaled, _total(others, axes))
     return replacements

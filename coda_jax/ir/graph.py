@@ -51,7 +51,9 @@ class Node:
     @property
     def crosses_tiles(self) -> bool:
         """Whether it is a reduction that no single tile can finish."""
-        return self.op == "reduce" and self.args[0].is_tile and self.params[1] != Kind.COLUMN
+        if self.op != "reduce" or self.params[1] == Kind.COLUMN:
+            return False
+        return self.args[0].is_tile or self.args[0].kind == Kind.PER_GROUP
 
 
 _nodes: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()

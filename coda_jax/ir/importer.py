@@ -1,25 +1,21 @@
-"""Reads a jaxpr into a graph, and refuses what a tile cannot compute.
+"""Reads a jaxpr into a graph, and refuses what a tile cannot compute."""
 
-Shapes cannot tell rows from columns when M equals N, so each dimension of each value carries a
-role: rows, columns, or none when the value is the same all along it.
-"""
-
+import collections
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend import core, source_info_util
 
 from coda_jax.ir import graph
-from coda_jax.ir.elementwise import OPS
-from coda_jax.ir.graph import BOOL, FLOAT, FULL, INT, Kind, Node
+from coda_jax.ir.graph import FLOAT, FULL, INT, Kind, Node
+from coda_jax.ir.primitives import elementwise, node_dtype
+from coda_jax.ir.roles import NO_ROLE, Refused, Value, shared_roles
 
 ROW_LOGSUMEXP = "coda_row_logsumexp"
-_NONE = Kind.SCALAR
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 _IDENTITIES = {"stop_gradient", "copy", "name", "reshard", "sharding_constraint"}
 _REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min", "argmax": "argmax"}
@@ -30,28 +26,18 @@ class EpilogueError(ValueError):
     """An epilogue does something that cannot run on a GEMM's output tile."""
 
 
-class _Refused(Exception):
-    """The reason alone: `Importer.read` adds the operation and the user's line."""
-
-
-class Value(NamedTuple):
-    node: Node
-    roles: tuple[Kind, ...]
-
-
-def node_dtype(dtype: Any) -> np.dtype:
-    """The dtype in which values of `dtype` are computed."""
-    if jnp.issubdtype(dtype, jnp.floating):
-        return FLOAT
-    return BOOL if dtype == BOOL else INT
-
-
 class Importer:
-    """Reads jaxprs traced at `width` columns. Each of `ones` is a symbolic size that is 1."""
+    """Reads jaxprs traced at `width` columns. Each of `ones` is a symbolic size that is 1.
 
-    def __init__(self, width: int, grouped: bool, ones: Sequence[Any]):
+    Attributes:
+      origins: The operation and the user's line that first made each node.
+      written: How many equations spell each elementwise node.
+    """
+
+    def __init__(self, width: int, grouped: bool, ones: Sequence[Any]) -> None:
         self.width, self.grouped, self.ones = width, grouped, ones
         self.origins: dict[Node, str] = {}
+        self.written: collections.Counter[Node] = collections.Counter()
         self.has_custom_derivative = False
 
     def size(self, dimension: Any) -> int:
@@ -76,23 +62,23 @@ class Importer:
             origin = f"`{eqn.primitive.name}` at {here}"
             try:
                 results = self._equation(eqn, [get(atom) for atom in eqn.invars], here)
-            except _Refused as reason:
+            except Refused as reason:
                 raise EpilogueError(f"{origin} cannot run in an epilogue: {reason}") from None
             for result in results:
                 self.origins.setdefault(result.node, origin)
             values.update(zip(eqn.outvars, results, strict=True))
         try:
             return [get(atom) for atom in jaxpr.outvars]
-        except _Refused as reason:
+        except Refused as reason:
             raise EpilogueError(f"an epilogue cannot return this value: {reason}") from None
 
     def _constant(self, value: Any, aval: Any) -> Value:
         if aval.size != 1 or isinstance(value, jax.core.Tracer):
-            raise _Refused(
+            raise Refused(
                 f"it uses an array {aval.str_short()} from outside the function. Pass that as an "
                 "operand: coda.tile, coda.per_row, coda.per_column or coda.scalar"
             )
-        return Value(graph.constant(value, node_dtype(aval.dtype)), (_NONE,) * aval.ndim)
+        return Value(graph.constant(value, node_dtype(aval.dtype)), (NO_ROLE,) * aval.ndim)
 
     def _equation(self, eqn: Any, args: list[Value], line: str) -> list[Value]:
         name = eqn.primitive.name
@@ -113,50 +99,16 @@ class Importer:
         return result if eqn.primitive.multiple_results else [result]
 
     def _elementwise(self, eqn: Any, *args: Value) -> Value:
-        name, aval = eqn.primitive.name, eqn.outvars[0].aval
-        nodes, dtype = [arg.node for arg in args], node_dtype(aval.dtype)
-        if jnp.issubdtype(aval.dtype, jnp.complexfloating) or (
-            dtype == INT and aval.dtype not in (np.int32, np.int64)
-        ):
-            raise _Refused(f"it computes in {aval.dtype}, not in a float type, int32 or bool")
-
-        def apply(op: str, *operands: Node, params: tuple = ()) -> Node:
-            return graph.apply(op, *operands, params=params, dtype=dtype)
-
-        if name == "convert_element_type":
-            node = (
-                nodes[0] if nodes[0].dtype == dtype else apply("convert", *nodes, params=(dtype,))
-            )
-            if dtype == FLOAT and aval.dtype.itemsize < 4:
-                node = apply("round_to", node, params=(aval.dtype,))
-        elif name == "select_n" and nodes[0].dtype == BOOL and len(nodes) == 3:
-            node = apply("where", nodes[0], nodes[2], nodes[1])
-        elif name == "clamp":
-            node = apply("min", apply("max", nodes[1], nodes[0]), nodes[2])
-        elif name == "integer_pow":
-            node = apply(name, *nodes, params=(eqn.params["y"],))
-        elif name == "pow" and nodes[1].op == "constant" and nodes[1].params[0] in range(-8, 9):
-            node = apply("integer_pow", nodes[0], params=(int(nodes[1].params[0]),))
-        elif name == "pow" and nodes[1].dtype == INT:
-            node = apply(name, nodes[0], apply("convert", nodes[1], params=(FLOAT,)))
-        elif name == "div" and dtype == FLOAT and _is_benign_divisor(nodes[1]):
-            node = apply("mul", nodes[0], graph.constant(1 / nodes[1].params[0]))
-        elif (
-            name == "round" and eqn.params["rounding_method"] != lax.RoundingMethod.TO_NEAREST_EVEN
-        ):
-            raise _Refused("only rounding to the nearest even number is supported")
-        elif name == "add_any" or name in OPS:
-            node = apply(name.removesuffix("_any"), *nodes)
-        else:
-            raise _Refused("it is not an elementwise map or a reduction that the kernel has")
-        return Value(node, _shared_roles(args, aval.ndim))
+        node = elementwise(eqn, *(arg.node for arg in args))
+        self.written[node] += 1
+        return Value(node, shared_roles(args, eqn.outvars[0].aval.ndim))
 
     def _reduce(self, op: str, x: Value, axes: Sequence[int], aval: Any) -> Value:
         if x.node.dtype != FLOAT:
-            raise _Refused("reductions take floats; cast with .astype(jnp.float32)")
+            raise Refused("reductions take floats; cast with .astype(jnp.float32)")
         roles = [x.roles[axis] for axis in axes]
         if op in ("argmax", "logsumexp") and (roles != [Kind.COLUMN] or self.grouped):
-            raise _Refused("it works only along whole rows, with no column group")
+            raise Refused("it works only along whole rows, with no column group")
         over = Kind(sum(role.value for role in roles))
         if Kind.COLUMN in over and not self.grouped:
             over |= Kind.GROUP
@@ -170,46 +122,47 @@ class Importer:
         return Value(graph.constant(self.size(eqn.params["dim"]), INT), ())
 
     def _read_iota(self, eqn: Any) -> Value:
-        raise _Refused("pass coda.row_index() or coda.column_index() as an operand instead")
+        raise Refused("pass coda.row_index() or coda.column_index() as an operand instead")
 
     def _read_broadcast_in_dim(self, eqn: Any, x: Value) -> Value:
         roles = dict(zip(eqn.params["broadcast_dimensions"], x.roles, strict=True))
-        return Value(x.node, tuple(roles.get(i, _NONE) for i in range(len(eqn.params["shape"]))))
+        return Value(x.node, tuple(roles.get(i, NO_ROLE) for i in range(len(eqn.params["shape"]))))
 
     def _read_reshape(self, eqn: Any, x: Value) -> Value:
         old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
         if not any(x.roles):
-            return Value(x.node, (_NONE,) * len(new))
+            return Value(x.node, (NO_ROLE,) * len(new))
         same = [d for d in old if d != 1] == [d for d in new if d != 1]
-        if not same or eqn.params.get("dimensions") is not None and eqn.primitive.name == "reshape":
-            raise _Refused("it regroups elements. To work head by head, pass group=head_size")
+        is_permuted = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
+        if not same or is_permuted:
+            raise Refused("it regroups elements. To work head by head, pass group=head_size")
         roles = iter(role for role, d in zip(x.roles, old, strict=True) if d != 1)
-        return Value(x.node, tuple(_NONE if d == 1 else next(roles) for d in new))
+        return Value(x.node, tuple(NO_ROLE if d == 1 else next(roles) for d in new))
 
     _read_squeeze = _read_reshape
 
     def _check_columns(self, roles: Sequence[Kind], axis: int, edges: Sequence[int]) -> None:
         if roles[axis] == Kind.ROW or (len(roles) == 2 and axis == 0):
-            raise _Refused("it moves values between rows, which lie in different tiles")
+            raise Refused("it moves values between rows, which lie in different tiles")
         if not self.grouped:
-            raise _Refused(
+            raise Refused(
                 "it moves values between columns, which lie in different tiles. Pass "
                 "group=head_size to pair columns within a head, or a pair of weights for a gate"
             )
         if any(edge % _SLICE_MULTIPLE or not 0 <= edge <= self.width for edge in edges):
-            raise _Refused(
-                f"columns must be cut at multiples of {_SLICE_MULTIPLE} within the group"
-            )
+            raise Refused(f"columns must be cut at multiples of {_SLICE_MULTIPLE} within the group")
 
     def _slice(self, x: Value, aval: Any, axis: int, start: int, stop: int) -> Value:
         if (start, stop) == (0, aval.shape[axis]) or not x.roles[axis]:
             return x
         self._check_columns(x.roles, axis, (start, stop))
+        if start == stop:
+            raise Refused("it takes no columns")
         return Value(graph.columns(x.node, start, stop), x.roles)
 
     def _read_slice(self, eqn: Any, x: Value) -> Value:
         if any(stride != 1 for stride in eqn.params["strides"] or ()):
-            raise _Refused("it has a stride. Pair columns by halves, not by interleaving")
+            raise Refused("it has a stride. Pair columns by halves, not by interleaving")
         bounds = zip(eqn.params["start_indices"], eqn.params["limit_indices"], strict=True)
         for axis, (start, stop) in enumerate(bounds):
             x = self._slice(x, eqn.invars[0].aval, axis, start, stop)
@@ -218,11 +171,13 @@ class Importer:
     def _read_split(self, eqn: Any, x: Value) -> list[Value]:
         edges = np.cumsum([0, *eqn.params["sizes"]]).tolist()
         aval, axis = eqn.invars[0].aval, eqn.params["axis"]
-        return [self._slice(x, aval, axis, *pair) for pair in zip(edges, edges[1:], strict=False)]
+        return [self._slice(x, aval, axis, *pair) for pair in itertools.pairwise(edges)]
 
     def _join(self, parts: Sequence[Value], widths: Sequence[int], axis: int, ndim: int) -> Value:
-        roles = _shared_roles(parts, ndim)
+        roles = shared_roles(parts, ndim)
         self._check_columns(roles, axis, np.cumsum(widths).tolist())
+        if Kind.COLUMN in (*roles[:axis], *roles[axis + 1 :]):
+            raise Refused("it joins values along a dimension that is not the columns")
         width = FULL if sum(widths) == self.width else sum(widths)
         node = graph.concatenate([part.node for part in parts], widths, width)
         return Value(node, (*roles[:axis], Kind.COLUMN, *roles[axis + 1 :]))
@@ -235,22 +190,8 @@ class Importer:
         aval = eqn.invars[0].aval
         for axis, (low, high, interior) in enumerate(eqn.params["padding_config"]):
             if interior or min(low, high) < 0:
-                raise _Refused("it has interior or negative padding")
+                raise Refused("it has interior or negative padding")
             if low or high:
                 pieces = [p for p in ((fill, low), (x, aval.shape[axis]), (fill, high)) if p[1]]
                 x = self._join([p[0] for p in pieces], [p[1] for p in pieces], axis, aval.ndim)
         return x
-
-
-def _is_benign_divisor(node: Node) -> bool:
-    return node.op == "constant" and 1e-30 < abs(node.params[0]) < 1e30
-
-
-def _shared_roles(args: Sequence[Value], ndim: int) -> tuple[Kind, ...]:
-    roles = [_NONE] * ndim
-    for arg in args:
-        for axis, role in enumerate(arg.roles):
-            roles[axis] |= role
-    if any(sum(axis in role for role in roles) > 1 for axis in Kind.TABLE) or Kind.TABLE in roles:
-        raise _Refused("it lines rows up with columns. Was keepdims=True or [:, None] left out?")
-    return tuple(roles)

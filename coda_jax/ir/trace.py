@@ -1,15 +1,22 @@
 """Traces an epilogue once, at its logical shape, for every implementation to share."""
 
 import dataclasses
+import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import source_info_util
 
 from coda_jax.ir import graph
 from coda_jax.ir.graph import FLOAT, Kind, Node
-from coda_jax.ir.importer import EpilogueError, Importer, Value
+from coda_jax.ir.importer import EpilogueError, Importer
+from coda_jax.ir.roles import Value
+
+# When the epilogue is a library function, a refusal names the line that called `gemm`.
+for _part in ("ir", "autodiff", "gemm.py", "chain.py"):
+    source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1] / _part))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,6 +27,7 @@ class Traced:
       inputs: The function's arguments: accumulators, then operands.
       kinds: What each result varies along, once it is stored.
       is_smooth: No part of the function has a derivative of its own, or stops one.
+      repeated: The nodes that the function computes more than once.
     """
 
     jaxpr: Any
@@ -28,6 +36,7 @@ class Traced:
     results: tuple[Value, ...]
     kinds: tuple[Kind, ...]
     is_smooth: bool
+    repeated: frozenset[Node]
     new_importer: Callable[[], Importer]
 
     @property
@@ -73,6 +82,7 @@ def trace(
         tuple(results),
         tuple(kinds),
         not importer.has_custom_derivative,
+        frozenset(node for node, count in importer.written.items() if count > 1),
         new_importer,
     )
 
