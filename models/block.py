@@ -20,6 +20,7 @@ class _Settings(NamedTuple):
     head_dim: int
     eps: float
     implementation: Implementation | None
+    recompute_swiglu: bool
 
 
 def _block(settings: _Settings, params: Params, x: coda.Stream, context: Context) -> coda.Stream:
@@ -30,8 +31,8 @@ def _block(settings: _Settings, params: Params, x: coda.Stream, context: Context
         return None if holder is None else coda.RMSNorm(holder["weight"], settings.eps)
 
     def rotated(proj: Params, head_norm: Params | None) -> jax.Array:
-        extras = {"norm": input_norm, "bias": proj.get("bias"), "head_norm": norm(head_norm)}
-        return coda.linear_rope(x, proj["weight"], context.rope_table, **options | extras)
+        extras: dict[str, Any] = options | {"bias": proj.get("bias"), "head_norm": norm(head_norm)}
+        return coda.linear_rope(x, proj["weight"], context.rope_table, norm=input_norm, **extras)
 
     input_norm, v_proj, o_proj = norm(params["input_layernorm"]), attn["v_proj"], attn["o_proj"]
     q = rotated(attn["q_proj"], attn.get("q_norm"))
@@ -41,7 +42,8 @@ def _block(settings: _Settings, params: Params, x: coda.Stream, context: Context
     x = coda.linear_residual(attended, o_proj["weight"], x, bias=o_proj.get("bias"), **options)
 
     gate, up, down = (mlp[name]["weight"] for name in ("gate_proj", "up_proj", "down_proj"))
-    h = coda.linear_swiglu(x, gate, up, norm=norm(params["post_attention_layernorm"]), **options)
+    mlp_norm, recompute = norm(params["post_attention_layernorm"]), settings.recompute_swiglu
+    h = coda.linear_swiglu(x, gate, up, norm=mlp_norm, recompute=recompute, **options)
     return coda.linear_residual(h, down, x, **options)
 
 
@@ -71,6 +73,8 @@ class LlamaBlock(nnx.Module):
         dtype: The dtype of activations, and of the GEMMs' operands.
         param_dtype: The dtype in which parameters are stored.
         implementation: "mosaic", "interpret", "xla", or None for the kernels where they can run.
+        recompute_swiglu: Whether the backward kernel rebuilds SwiGLU's output, which is then not
+            saved. That is a third of what the MLP keeps, and costs no extra GEMM.
         rngs: The source of the initial weights.
     """
 
@@ -81,6 +85,7 @@ class LlamaBlock(nnx.Module):
         dtype: DTypeLike = jnp.bfloat16,
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation | None = None,
+        recompute_swiglu: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         if not isinstance(config, LlamaConfig):
@@ -88,6 +93,7 @@ class LlamaBlock(nnx.Module):
         self.config = config
         self.dtype = checks.float_dtype("dtype", dtype)
         self.implementation = implementation
+        self.recompute_swiglu = checks.boolean("recompute_swiglu", recompute_swiglu)
         param_dtype = checks.float_dtype("param_dtype", param_dtype)
 
         width, mlp_width = config.hidden_size, config.intermediate_size
@@ -175,5 +181,6 @@ class LlamaBlock(nnx.Module):
                 f"the block's parameters {changed} were added or removed. It reads its weights "
                 "and calls no submodule, so add an adapter's product to the weight itself"
             )
-        settings = _Settings(self.config.head_dim, self.config.rms_norm_eps, self.implementation)
+        sizes = self.config.head_dim, self.config.rms_norm_eps
+        settings = _Settings(*sizes, self.implementation, self.recompute_swiglu)
         return llama_block(settings, params, x, context, remat)

@@ -30,6 +30,7 @@ class Llama(nnx.Module):
         param_dtype: The dtype in which parameters are stored.
         implementation: "mosaic", "interpret", "xla", or None for the kernels where they can run.
         remat: Whether the backward pass recomputes each block, and so saves only its input.
+        recompute_swiglu: As for `LlamaBlock`.
         rngs: The source of the initial weights.
     """
 
@@ -41,6 +42,7 @@ class Llama(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation | None = None,
         remat: bool = False,
+        recompute_swiglu: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         if not isinstance(config, LlamaConfig):
@@ -56,7 +58,11 @@ class Llama(nnx.Module):
             return Projection(*sizes, stddev=stddev, dtype=param_dtype, rngs=rngs)
 
         block = functools.partial(
-            LlamaBlock, dtype=dtype, param_dtype=param_dtype, implementation=implementation
+            LlamaBlock,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            implementation=implementation,
+            recompute_swiglu=recompute_swiglu,
         )
         self.embed_tokens = table()
         self.layers = nnx.List([block(config, rngs=rngs) for _ in range(config.num_hidden_layers)])
@@ -130,13 +136,14 @@ class Llama(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation | None = None,
         remat: bool = False,
+        recompute_swiglu: bool = False,
         sharding: Callable[[jax.ShapeDtypeStruct], jax.sharding.Sharding] | None = None,
     ) -> Self:
         """Reads a Hugging Face checkpoint, one tensor at a time. Needs the extra `hf`.
 
         Args:
             folder_or_hub_id: A folder with `config.json` and safetensors, or a model on the hub.
-            dtype, param_dtype, implementation, remat: As for the constructor.
+            dtype, param_dtype, implementation, remat, recompute_swiglu: As for the constructor.
             sharding: Says where each tensor goes, given its shape and dtype.
         """
         folder = pretrained.resolve(folder_or_hub_id)
@@ -147,6 +154,7 @@ class Llama(nnx.Module):
             param_dtype=param_dtype,
             implementation=implementation,
             remat=remat,
+            recompute_swiglu=recompute_swiglu,
         )
         model = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
         nnx.update(model, pretrained.read_parameters(folder, layers.parameters(model), sharding))
