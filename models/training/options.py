@@ -12,7 +12,7 @@ from coda_jax.models.data.rows import Packing
 
 Schedule = Literal["cosine", "linear", "constant"]
 DType = Literal["bfloat16", "float32"]
-Implementation = Literal["mosaic", "interpret", "xla"]
+Implementation = Literal["mosaic", "xla"]
 
 _MINIMA = {
     "steps": 1,

@@ -22,11 +22,6 @@ from coda_jax.models.training.settings import check_processes_agree, check_resum
 from coda_jax.models.training.step import TrainState
 
 _KEEP = 2
-_IMPLEMENTATIONS = {
-    "mosaic": "mosaic (the fused kernels)",
-    "interpret": "interpret (the fused kernels in Pallas's interpreter)",
-    "xla": "xla (the fused kernels need a Hopper GPU and bfloat16)",
-}
 
 
 def train(options: Options, devices: Sequence[jax.Device] | None = None) -> TrainState:
@@ -82,7 +77,6 @@ def train(options: Options, devices: Sequence[jax.Device] | None = None) -> Trai
             raise InputError(f"--steps is {recipe.steps}, but the run has already taken {done}.")
 
         stack.enter_context(placement.active())
-        _check_implementation(options, recipe, placement)
         network = Network(origin, recipe, options, batches.max_documents)
         _introduce(report, options, recipe, origin, network, placement, batches)
         with report.waiting("Loading"):
@@ -118,15 +112,19 @@ def _join(options: Options) -> None:
     )
 
 
-def _check_implementation(options: Options, recipe: Recipe, placement: Placement) -> None:
-    named = options.implementation
-    if named in ("mosaic", "interpret") and recipe.dtype != "bfloat16":
-        raise InputError(f"--implementation {named} needs --dtype bfloat16.")
-    if named == "mosaic" and coda.default_implementation(jnp.dtype(recipe.dtype)) != named:
-        kind = placement.devices[0].device_kind
-        raise InputError(f"--implementation mosaic needs a Hopper GPU, and JAX found: {kind}.")
-    if named == "interpret" and (len(placement.devices) > 1 or options.remat):
-        raise InputError("--implementation interpret needs a single device, and no --remat.")
+def _implementation(options: Options, recipe: Recipe, placement: Placement) -> str:
+    """Says what runs the GEMMs, and why."""
+    possible = coda.default_implementation(jnp.dtype(recipe.dtype)) == "mosaic"
+    if options.implementation == "mosaic" and not possible:
+        raise InputError(
+            "--implementation mosaic needs a Hopper GPU and --dtype bfloat16. "
+            f"This run has {placement.devices[0].device_kind} and {recipe.dtype}."
+        )
+    if options.implementation == "xla":
+        return "xla (as requested)"
+    if possible:
+        return "mosaic (the fused kernels)"
+    return "xla (the fused kernels need a Hopper GPU and bfloat16)"
 
 
 def _first_state(
@@ -162,14 +160,13 @@ def _introduce(
     where += [f"{jax.process_count()} processes"] * (jax.process_count() > 1)
     where += ["sharded parameters"] * options.shard_parameters
     report.fact("devices", ", ".join(where))
-    implementation = options.implementation or coda.default_implementation(jnp.dtype(recipe.dtype))
-    report.fact("implementation", _IMPLEMENTATIONS[implementation])
+    report.fact("implementation", _implementation(options, recipe, placement))
 
     rows = batches.order.rows - batches.order.held_out
     report.fact(
         "plan",
         f"{recipe.steps:,} steps of {recipe.batch_size:,} x {recipe.length:,} tokens: "
-        f"{recipe.steps * recipe.batch_size / rows:,.2f} passes over {rows:,} rows, "
+        f"{recipe.steps * recipe.batch_size / rows:.3g} passes over {rows:,} rows, "
         f"with {len(batches.eval_numbers):,} more held out",
     )
     if fillers := batches.shape[0] * batches.shape[1] - recipe.batch_size:
