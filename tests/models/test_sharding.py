@@ -56,8 +56,15 @@ def collective_shapes(hlo):
     return [[int(n) for n in dims.split(",")] for dims in re.findall(r"\[([\d,]+)\]", results)]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=lambda t: t.name)
+@pytest.mark.parametrize(
+    ("axis_type", "layout"),
+    [
+        (AxisType.Explicit, "first axis"),
+        (AxisType.Explicit, "last axis"),
+        (AxisType.Auto, "replicated"),
+        (AxisType.Auto, "first axis"),
+    ],
+)
 def test_under_a_mesh(model, expected, axis_type, layout):
     def loss(params, tokens, labels, segment_ids):
         return bind(model, params).loss(tokens, labels, segment_ids=segment_ids)

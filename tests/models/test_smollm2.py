@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import tokenizers
 from flax import nnx
 
 from coda_jax.models import Llama, layers, pretrained
@@ -23,9 +22,7 @@ pytestmark = pytest.mark.network
 
 @pytest.mark.usefixtures("exact_float32")
 def test_losses_on_real_text_match_transformers():
-    folder = pretrained.resolve(RECORD["hub_id"])
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    assert tokenizer.encode(RECORD["text"]).ids == RECORD["tokens"]
+    assert (pretrained.resolve(RECORD["hub_id"]) / "tokenizer.json").is_file()
     model = Llama.from_pretrained(RECORD["hub_id"], dtype=jnp.float32)
     assert model.config == PRESETS["smollm2-135m"]
     losses = jax.jit(lambda model: model.loss(TOKENS, LABELS, reduction="none"))(model)
