@@ -35,7 +35,7 @@ def isolate(
 
 
 def _holds(eqn: Any, prefix: str) -> bool:
-    if eqn.primitive.name != "jit":
-        return False
-    inner = eqn.params["jaxpr"].eqns
-    return eqn.params["name"].startswith(prefix) or any(_holds(each, prefix) for each in inner)
+    if eqn.primitive.name == "jit" and eqn.params["name"].startswith(prefix):
+        return True
+    inner = core.jaxprs_in_params(eqn.params)
+    return any(_holds(each, prefix) for jaxpr in inner for each in jaxpr.eqns)

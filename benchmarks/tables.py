@@ -15,8 +15,6 @@ _KERNEL_NAME_LENGTH = 70
 def candidates(record: Record) -> Table:
     """One row for each candidate."""
     plain, bare = results.fastest(record, "jax", "jax-triton"), results.fastest(record, "bare")
-    if record["level"] == "packing":
-        plain = None  # Its plain candidates do different work, so neither is the baseline.
     rows = []
     for name, entry in record["candidates"].items():
         ms = entry.get("ms") if entry["status"] == "ok" else None

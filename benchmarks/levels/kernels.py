@@ -89,16 +89,13 @@ def _operands(name: str, primals: Any, dy: jax.Array) -> tuple[jax.Array, ...]:
     }[name]
 
 
-def _options(settings: Settings) -> dict[str, Any]:
-    return {"transposed": True, "implementation": settings.implementation}
-
-
 def _unit_norm(width: int) -> coda.RMSNorm:
     """A norm's weight is folded into the GEMM's before any kernel runs."""
     return coda.RMSNorm(jnp.ones(width), EPS)
 
 
 def _case(
+    settings: Settings,
     name: str,
     kernel: Kernel,
     rows: int,
@@ -108,9 +105,16 @@ def _case(
 ) -> Case:
     label, n, k = kernel.launch
 
-    @functools.cache
-    def parts() -> tuple[Callable[..., Any], Callable[..., Any]]:
-        return isolate(program, jax.eval_shape(inputs), f"coda_{label}_{rows}x{n}x{k}_")
+    def parts(implementation: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        options = {"transposed": True, "implementation": implementation}
+        whole = with_gradients(functools.partial(program, options))
+        return isolate(whole, jax.eval_shape(inputs), f"coda_{label}_{rows}x{n}x{k}_")
+
+    def operands(*args: Any) -> Any:
+        return parts("xla")[0](*args)  # So that no kernel is built but the one that is timed.
+
+    def launch(*args: jax.Array) -> Any:
+        return parts(settings.implementation)[1](*args)
 
     def view(results: Any) -> list[jax.Array]:
         return [result.reshape(rows, -1) for result in results[: kernel.compared]]
@@ -119,7 +123,7 @@ def _case(
         return kernel.gemm(x, w)
 
     candidates = [
-        Candidate("coda", lambda *a: parts()[1](*a), arrange=lambda *a: parts()[0](*a), view=view),
+        Candidate("coda", launch, arrange=operands, view=view),
         Candidate("jax", kernel.unfused, arrange=kernel.operands, view=view, against=None),
         Candidate("bare", gemm, arrange=kernel.operands, against=None),
     ]
@@ -136,10 +140,10 @@ def _mlp_cases(settings: Settings, rows: int, d: int, f: int, only: str = "") ->
         return (draw.normal(rows, d), draw.normal(rows, d), weights), draw.normal(rows, d)
 
     @coda.chain
-    def mlp(attended: jax.Array, stream: jax.Array, w: Weights) -> jax.Array:
-        x = coda.linear_residual(attended, w.out, stream, **_options(settings))
-        h = coda.linear_swiglu(x, w.gate, w.up, norm=_unit_norm(d), **_options(settings))
-        return coda.linear_residual(h, w.down, x, **_options(settings)).value
+    def mlp(options: Any, attended: jax.Array, stream: jax.Array, w: Weights) -> jax.Array:
+        x = coda.linear_residual(attended, w.out, stream, **options)
+        h = coda.linear_swiglu(x, w.gate, w.up, norm=_unit_norm(d), **options)
+        return coda.linear_residual(h, w.down, x, **options).value
 
     def reads(name: str) -> Callable[..., Any]:
         return functools.partial(_operands, name)
@@ -155,10 +159,9 @@ def _mlp_cases(settings: Settings, rows: int, d: int, f: int, only: str = "") ->
             ("residual_backward", d, 2 * f), reads("norm pullback"), _norm_pullback, 1, jnp.matmul
         ),
     }
-    program = with_gradients(mlp)
     if only:
-        return [_case(only, kernels[only], rows, program, inputs, workload=only)]
-    return [_case(name, kernel, rows, program, inputs) for name, kernel in kernels.items()]
+        return [_case(settings, only, kernels[only], rows, mlp, inputs, workload=only)]
+    return [_case(settings, name, kernel, rows, mlp, inputs) for name, kernel in kernels.items()]
 
 
 def _rope_case(settings: Settings, d: int) -> Case:
@@ -170,15 +173,15 @@ def _rope_case(settings: Settings, d: int) -> Case:
         primals = draw.normal(*rows, d), draw.weight(3 * d, d)
         return primals, draw.normal(*rows, 3 * d), *plain.phases(sizes.length, sizes.head_size)
 
-    def project(x: jax.Array, w: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-        table = plain.rope_table(sizes.batch, cos, sin)
-        return coda.linear_rope(x, w, table, norm=_unit_norm(d), **_options(settings))
+    def project(options: Any, x: jax.Array, w: jax.Array, *phases: jax.Array) -> jax.Array:
+        table = plain.rope_table(sizes.batch, *phases)
+        return coda.linear_rope(x, w, table, norm=_unit_norm(d), **options)
 
     def operands(primals: Any, _: jax.Array, *phases: jax.Array) -> tuple[jax.Array, ...]:
         return *primals, mean_square(primals[0]), *phases
 
     kernel = Kernel(("rope", 3 * d, d), operands, _rope, 1)
-    return _case("rope", kernel, sizes.rows, with_gradients(project), inputs)
+    return _case(settings, "rope", kernel, sizes.rows, project, inputs)
 
 
 def cases(settings: Settings) -> list[Case]:

@@ -1,59 +1,65 @@
-"""What packed documents cost: one block of the 1B shape, attention included, in both passes."""
+"""What packed documents cost: one layer's attention at the 1B shape, forward and backward.
 
-import functools
+Nothing else in a layer depends on them. Masks and spans are made once for all of a model's layers,
+so making them is not timed.
+"""
+
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from benchmarks.case import Candidate, Case, with_gradients
+from benchmarks.case import BF16, Candidate, Case, with_gradients
 from benchmarks.draw import Draw
 from benchmarks.levels.step import configuration
-from benchmarks.modules import initial_parameters, with_parameters
 from benchmarks.settings import Settings
-from coda_jax.models import LlamaBlock, reference
+from coda_jax.models.attention import Attention, choose_backend
 
 _DOCUMENTS = 4
 
 
-def _joined(primals: Any, *rest: jax.Array) -> tuple[Any, ...]:
-    return (reference.fuse_block(primals[0]), primals[1]), *rest
-
-
-def _compared(result: Any) -> Any:
-    y, (d_params, dx) = result
-    return y, reference.fuse_block(d_params), dx
-
-
 def cases(settings: Settings) -> list[Case]:
     config = configuration("llama-3.2-1b", settings)
-    batch, length, d = settings.sizes.batch, settings.sizes.length, config.hidden_size
-    build = functools.partial(LlamaBlock, config, implementation=settings.implementation)
+    batch, length, size = settings.sizes.batch, settings.sizes.length, config.head_dim
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
 
     def inputs() -> tuple[Any, ...]:
-        draw, params = Draw(), initial_parameters(build)
+        draw = Draw()
+        dy, *qkv = (
+            draw.normal(batch, length, n * size) for n in (heads, heads, kv_heads, kv_heads)
+        )
         cuts = draw.integers(batch, 1, _DOCUMENTS - 1, below=length)
-        segment_ids = 1 + jnp.sum(jnp.arange(length)[None, :, None] >= cuts, axis=2)
-        return (params, draw.normal(batch, length, d)), draw.normal(batch, length, d), segment_ids
+        return tuple(qkv), dy, 1 + jnp.sum(jnp.arange(length)[None, :, None] >= cuts, axis=2)
 
-    def ours(variant: str, against: str, **options: Any) -> Candidate:
-        def block(params: Any, x: jax.Array, ids: jax.Array) -> jax.Array:
-            return with_parameters(build, params)(x, None, ids if variant else None, **options)
+    def backend() -> Any:
+        return choose_backend(settings.implementation, jnp.dtype(BF16), size)
 
-        return Candidate("coda", with_gradients(block), variant, view=_compared, against=against)
+    @with_gradients
+    def ours(q: jax.Array, k: jax.Array, v: jax.Array, attention: Attention) -> jax.Array:
+        return attention(q, k, v, size)
 
-    def theirs(variant: str) -> Candidate:
-        def block(params: Any, x: jax.Array, ids: jax.Array) -> jax.Array:
-            return reference.block(config, params, x, None, ids if variant else None)
+    def prepared(is_packed: bool, max_documents: int | None = None) -> Any:
+        def arrange(qkv: Any, dy: jax.Array, ids: jax.Array) -> tuple[Any, ...]:
+            segment_ids = ids if is_packed else None
+            return qkv, dy, Attention.prepare(backend(), length, None, segment_ids, max_documents)
 
-        return Candidate("jax", with_gradients(block), variant, _joined, _compared, against=None)
+        return arrange
+
+    @with_gradients
+    def plain(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
+        q, k, v = (x.reshape(batch, length, -1, size) for x in (q, k, v))
+        options = {"mask": mask, "is_causal": True, "implementation": backend()}
+        return jax.nn.dot_product_attention(q, k, v, **options).reshape(batch, length, -1)
+
+    def masked(qkv: Any, dy: jax.Array, ids: jax.Array) -> tuple[Any, ...]:
+        return qkv, dy, ids[:, None, :, None] == ids[:, None, None, :]
 
     candidates = [
-        ours("", "jax"),
-        ours("packed", "jax packed"),
-        ours("packed with max_documents", "jax packed", max_documents=_DOCUMENTS),
-        theirs(""),
-        theirs("packed"),
+        Candidate("coda", ours, "unpacked", prepared(False), against=None),
+        Candidate("coda", ours, "packed", prepared(True)),
+        Candidate("coda", ours, "packed with max_documents", prepared(True, _DOCUMENTS)),
+        Candidate("jax", plain, arrange=masked, against=None),
     ]
-    shape = {"batch": batch, "length": length, "width": d, "documents_in_a_row": _DOCUMENTS}
-    return [Case("packing", "llama-3.2-1b block", shape, inputs, candidates, tolerance=0.05)]
+    shape = {"batch": batch, "length": length, "heads": heads, "kv_heads": kv_heads}
+    name = f"attention, {_DOCUMENTS} documents in a row"
+    return [Case("packing", name, shape | {"head_size": size}, inputs, candidates)]
