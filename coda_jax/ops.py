@@ -170,10 +170,10 @@ def linear_rope(
         table.shape[-1],
         checks.columns(checks.weight("w", w, value, transposed), transposed),
     )
-    if table.shape[:-1] != value.shape[:-1] or size % 16 or columns % size:
+    if table.shape[:-1] != value.shape[:-1] or size % 2 or columns % size:
         raise ValueError(
-            f"table must have shape {(*value.shape[:-1], 'head_size')}, with a head size that is "
-            f"a multiple of 16 and divides w's {columns} columns; got {table.shape}"
+            f"table must have shape {(*value.shape[:-1], 'head_size')}, with an even head size "
+            f"that divides w's {columns} columns; got {table.shape}"
         )
     operands = [repeated(table)]
     if head_norm is not None:

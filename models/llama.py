@@ -16,6 +16,7 @@ from coda_jax.models.attention import pad_to
 from coda_jax.models.block import LlamaBlock
 from coda_jax.models.config import LlamaConfig
 from coda_jax.models.context import Context
+from coda_jax.models.embedding import look_up
 from coda_jax.models.layers import Norm, Projection
 from coda_jax.runtime.implementation import Implementation
 from coda_jax.runtime.sharding import over_rows
@@ -200,7 +201,8 @@ class Llama(nnx.Module):
             # Cast first, so that a sharded table is gathered in the narrow dtype.
             table = jnp.asarray(self.embed_tokens.weight.get_value(), self.dtype)
             padded = pad_to(context.rope_table.shape[1], tokens)
-            x = coda.Stream(over_rows(_look_up, (padded,), (table,)))
+            embed = functools.partial(look_up, any_derivative=self.implementation == "autodiff")
+            x = coda.Stream(over_rows(embed, (padded,), (table,)))
         for block in self.layers:
             x = block._apply(x, context, self.remat)
         with jax.named_scope("final_norm"):
@@ -208,13 +210,6 @@ class Llama(nnx.Module):
             return over_rows(
                 norm, (x.value[:, : tokens.shape[1]],), (self.norm.weight.get_value(),)
             )
-
-
-def _look_up(tokens: jax.Array, table: jax.Array) -> jax.Array:
-    # The widening costs nothing going forward, and makes the gradient of a frequent token a
-    # float32 sum.
-    wide = table.astype(jnp.promote_types(table.dtype, jnp.float32))
-    return wide.at[tokens].get(mode="fill", wrap_negative_indices=False).astype(table.dtype)
 
 
 def _rms_norm(x: jax.Array, weight: jax.Array, *, eps: float) -> jax.Array:

@@ -28,6 +28,8 @@ Cotangents = collections.defaultdict[Any, Cotangent]
 def weight_gradient(x: jax.Array, d_acc: jax.Array, weight: Any, transposed: bool) -> jax.Array:
     """`x.T @ d_acc`, typed like `weight`. It has no epilogue, so it is left to cuBLAS."""
     rows = tuple(range(x.ndim - 1))
+    # XLA would join the products that share `x` into one, at the price of copying each `d_acc`.
+    x, d_acc = lax.optimization_barrier((x, d_acc))
     sharding = weight.sharding if weight.sharding.mesh.explicit_axes else None
     return lax.dot_general(
         *((d_acc, x) if transposed else (x, d_acc)),

@@ -189,9 +189,11 @@ class Importer:
     def _read_pad(self, eqn: Any, x: Value, fill: Value) -> Value:
         aval = eqn.invars[0].aval
         for axis, (low, high, interior) in enumerate(eqn.params["padding_config"]):
-            if interior or min(low, high) < 0:
-                raise Refused("it has interior or negative padding")
-            if low or high:
-                pieces = [p for p in ((fill, low), (x, aval.shape[axis]), (fill, high)) if p[1]]
+            if interior:
+                raise Refused("it has interior padding")
+            start, stop = max(-low, 0), aval.shape[axis] + min(high, 0)
+            x = self._slice(x, aval, axis, start, stop)  # Negative padding cuts.
+            if max(low, high) > 0:
+                pieces = [p for p in ((fill, low), (x, stop - start), (fill, high)) if p[1] > 0]
                 x = self._join([p[0] for p in pieces], [p[1] for p in pieces], axis, aval.ndim)
         return x

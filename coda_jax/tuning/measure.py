@@ -99,19 +99,25 @@ class Bench:
         return calls
 
 
-def race[K](
-    calls: Mapping[K, Callable[[], Any]], seconds: float, rounds: int = 3
-) -> dict[K, float]:
-    """Median seconds per call. Candidates take turns, so that all meet the same clocks."""
+def _repeat(call: Callable[[], Any], count: int) -> float:
+    """Seconds for each of `count` calls."""
+    start = time.perf_counter()
+    for _ in range(count - 1):
+        call()
+    jax.block_until_ready(call())
+    return (time.perf_counter() - start) / count
+
+
+def race[K](calls: Mapping[K, Callable[[], Any]], seconds: float) -> dict[K, float]:
+    """Seconds per call, from two turns that last `seconds` together, in opposite orders.
+
+    The card is limited by power, and its clock takes about a tenth of a second to settle under a
+    new load. So the start of each turn is not timed, and shorter turns rank configs by their place
+    in the queue.
+    """
+    counts = {key: 1 + int(seconds / 6 / _repeat(call, 4)) for key, call in calls.items()}
     samples: dict[K, list[float]] = {key: [] for key in calls}
-    counts = dict.fromkeys(calls, 2)
-    for _ in range(1 + rounds):
-        for key, call in calls.items():
-            start = time.perf_counter()
-            for _ in range(counts[key]):
-                result = None  # Frees the last result for this call to reuse.
-                result = call()
-            jax.block_until_ready(result)
-            samples[key].append((time.perf_counter() - start) / counts[key])
-            counts[key] = max(2, round(seconds / rounds / samples[key][-1]))
-    return {key: statistics.median(times[1:]) for key, times in samples.items()}
+    for key in (*calls, *reversed(list(calls))):
+        _repeat(calls[key], counts[key])
+        samples[key].append(_repeat(calls[key], 2 * counts[key]))
+    return {key: statistics.mean(times) for key, times in samples.items()}

@@ -1,0 +1,35 @@
+"""The embedding look-up, with a gradient that is summed in float32 and stays small."""
+
+import jax
+import jax.numpy as jnp
+
+from coda_jax.runtime.modes import reverse_mode_only
+from coda_jax.runtime.sharding import vary_together
+
+
+def _rows(table: jax.Array, indices: jax.Array, fill: float = jnp.nan) -> jax.Array:
+    return table.at[indices].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+
+def look_up(tokens: jax.Array, table: jax.Array, *, any_derivative: bool) -> jax.Array:
+    """`table[tokens]`, and NaN for a token outside the table.
+
+    JAX's own gradient, which `any_derivative` asks for, scatters into a float32 array as large as
+    the table. Otherwise a token's cotangents meet at one of its places in the batch, and the
+    table's gradient gathers from those.
+    """
+    if any_derivative:
+        return _rows(table.astype(jnp.float32), tokens).astype(table.dtype)
+    size, width = table.shape
+
+    def backward(tokens: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, None]:
+        flat, rows = tokens.ravel(), cotangent.reshape(-1, width).astype(jnp.float32)
+        nowhere = jnp.full(size, -1, jnp.int32)
+        place = nowhere.at[flat].max(jnp.arange(flat.size, dtype=jnp.int32), mode="drop")
+        sums = jnp.zeros_like(rows).at[place[flat]].add(rows)
+        return _rows(sums.astype(cotangent.dtype), place, 0.0), None
+
+    gather = jax.custom_vjp(lambda table, tokens: _rows(table, tokens))
+    gather.defvjp(lambda table, tokens: (_rows(table, tokens), tokens), backward)
+    table, tokens = vary_together([table, tokens])
+    return gather(reverse_mode_only(table), tokens)
