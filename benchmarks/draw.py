@@ -52,4 +52,6 @@ class Draw:
 
     def _bits(self, shape: tuple[int, ...]) -> jax.Array:
         index = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
-        return _mixed(_mixed(index) + self._salts.integers(2**32, dtype=np.uint32))
+        # Hidden from the compiler, so that arrays of one shape share one kernel.
+        salt = lax.optimization_barrier(self._salts.integers(2**32, dtype=np.uint32))
+        return _mixed(_mixed(index + salt) ^ salt)

@@ -15,7 +15,11 @@ from benchmarks.case import F32, Candidate, Case
 
 def jitted(candidate: Candidate) -> Any:
     """The timed function, with the candidate's options."""
-    options = {"xla_gpu_enable_triton_gemm": candidate.peer == "jax-triton"}
+    options = {
+        "xla_gpu_enable_triton_gemm": candidate.peer == "jax-triton",
+        # Past about 75% of the card XLA would recompute values, and slow the larger candidate.
+        "xla_disable_hlo_passes": "rematerialization",
+    }
     donated = (0,) if candidate.carries else ()
     return jax.jit(candidate.fn, donate_argnums=donated, compiler_options=options)
 

@@ -1,0 +1,155 @@
+"""Every level of the benchmark runs at tiny shapes, and a candidate that is wrong is caught."""
+
+import dataclasses
+import importlib.util
+import json
+import xml.etree.ElementTree
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks import breakdown, levels, programs, report, results, suite, timing
+from benchmarks.__main__ import main
+from benchmarks.case import Candidate, Case
+from benchmarks.draw import Draw
+from benchmarks.settings import TINY, Settings
+
+QUICK = Settings(TINY, ("bare",), ("llama-3.2-1b",), implementation="xla", seconds=0, rounds=2)
+# One case of each level, with some of its candidates: compiling is what takes the time.
+SAMPLES = {
+    "kernels": ("swiglu pullback", ["coda", "jax", "bare"]),
+    "layer": ("d 64", ["coda", "jax", "bare"]),
+    "loss": ("forward and backward", ["coda chunked sum", "jax"]),
+    "examples": ("squared_relu_mlp", ["coda", "jax"]),
+    "packing": ("attention", ["coda packed", "jax"]),
+    "step": ("llama", ["coda lean", "jax"]),
+}
+
+
+def toy(*candidates, name="toy", **options):
+    plain = Candidate("jax", lambda x: (x, 2 * x), against=None)
+    shape = {"m": 32, "n": 32, "k": 32}
+    return Case("layer", name, shape, lambda: (Draw().normal(8),), [plain, *candidates], **options)
+
+
+@pytest.mark.parametrize("level", levels.CASES)
+def test_a_level_is_checked_timed_and_recorded(level, tmp_path):
+    prefix, names = SAMPLES[level]
+    case = next(case for case in levels.CASES[level](QUICK) if case.name.startswith(prefix))
+    case = dataclasses.replace(case, candidates=[c for c in case.candidates if c.name in names])
+    suite.measure([case], QUICK, tmp_path / "results.json")
+
+    content = json.loads((tmp_path / "results.json").read_text())
+    record = content["cases"][f"{level}/{case.name}"]
+    assert content["format"] == 1
+    assert record["card"] == jax.devices()[0].device_kind
+    assert record["versions"]["jax"] == jax.__version__
+    assert list(record["candidates"]) == names
+    for entry in record["candidates"].values():
+        assert entry["status"] == "ok", entry
+        assert entry.keys() >= {"ms", "spread", "temporary_bytes", "compile_seconds"}
+        assert len(entry["samples_ms"]) == QUICK.rounds
+        assert ("error" in entry) == (entry["peer"] == "coda")
+        assert ("breakdown" in entry) == (level == "step")
+
+
+def test_each_kernel_is_cut_out_alone_at_its_real_shape():
+    for case in levels.CASES["kernels"](Settings(implementation="mosaic")):
+        ours = case.candidates[0]
+        program = str(jax.make_jaxpr(ours.fn)(*programs.argument_shapes(case, ours)))
+        assert program.count("name=coda_") == 2, case.name  # The launch, and its kernel.
+        assert "dot_general" not in program, case.name
+
+
+def test_wrong_and_failing_candidates_are_reported_and_spare_the_rest(tmp_path):
+    case = toy(
+        Candidate("coda", lambda x: (x, x + x)),
+        Candidate("coda", lambda x: (x, 2.2 * x), "off"),
+        Candidate("coda", lambda x: (x, 2 * x.at[3].set(jnp.nan)), "nan"),
+        Candidate("coda", lambda x: x @ jnp.ones(3), "raises"),
+        Candidate("jax-triton", lambda x: (x, 2 * x)),
+    )
+    (record,) = suite.measure([case], QUICK, tmp_path / "results.json")
+    statuses = {name: entry["status"] for name, entry in record["candidates"].items()}
+    assert statuses == {
+        "jax": "ok",
+        "coda": "ok",
+        "coda off": "wrong",
+        "coda nan": "wrong",
+        "coda raises": "failed",
+    }
+    assert not results.is_sound(record)
+    assert results.fastest(record, "coda") == record["candidates"]["coda"]["ms"]
+    assert "| coda off |  |  |  |" in report.markdown([record])
+
+
+def test_pytorch_runs_in_its_own_process_or_is_skipped(tmp_path):
+    settings = dataclasses.replace(QUICK, peers=("torch",))
+    (record,) = suite.measure([toy(workload="norm pullback")], settings, tmp_path / "results.json")
+    expected = "ok" if importlib.util.find_spec("torch") else "skipped"
+    assert record["candidates"]["torch"]["status"] == expected
+
+
+def test_runs_merge_into_one_file_that_gives_tables_and_a_chart(tmp_path, capsys):
+    path, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    for name in ("first", "second", "first"):
+        suite.measure([toy(Candidate("coda", lambda x: (x, x + x)), name=name)], QUICK, path)
+    assert list(results.load(path)) == ["layer/first", "layer/second"]
+    capsys.readouterr()
+    report.main([str(path), "--chart", str(chart)])
+    assert capsys.readouterr().out.count("| Candidate | ms | Spread | Speed-up over JAX |") == 2
+    assert xml.etree.ElementTree.parse(chart).getroot().tag.endswith("svg")
+
+
+def test_candidates_take_turns_in_both_directions():
+    turns, entries = [], {name: {"status": "ok"} for name in "ab"}
+    bursts = {name: lambda calls, n=name: turns.append((n, calls)) or 0.25 for name in "ab"}
+    timing.interleave(bursts, entries, seconds=1, rounds=2)
+    assert turns == [("a", 1), ("b", 1), ("a", 4), ("b", 4), ("b", 4), ("a", 4)]
+    assert entries["a"]["ms"] == 250
+
+
+def test_a_profile_is_grouped_by_kind_of_kernel():
+    kinds = {
+        "coda_gemm_128x128x128_0a1b2c3d": "coda",
+        "cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16": "attention",
+        "nvjet_tst_256x128_64x4_1x2_h_bz_coopA_TNT": "cuBLAS",
+        "gemm_fusion_dot_3": "Triton GEMM",
+        "loop_convert_fusion_7": "XLA fusion",
+        "Memset 3": "other",
+    }
+    rows = breakdown.summarise([(name, 3000.0) for name in kinds] * 4, calls=2)
+    assert {row["kernel"]: row["group"] for row in rows} == kinds
+    assert {(row["count"], row["mean_us"]) for row in rows} == {(2, 3)}
+
+
+def test_drawn_arrays_are_normal_and_unrelated():
+    draw = Draw()
+    a, b = (np.asarray(draw.normal(256, 256, dtype=jnp.float32)) for _ in range(2))
+    np.testing.assert_allclose([a.mean(), a.std(), (a**4).mean() / 3], [0, 1, 1], atol=0.03)
+    assert max(abs((a * other).mean()) for other in (b, np.roll(a, 1), np.roll(a, 1, 0))) < 0.02
+
+
+def test_the_command_writes_its_file(tmp_path):
+    options = ["--tiny", "--peers", "jax", "--seconds", "0", "--out", str(tmp_path / "out.json")]
+    assert main(["kernels", "--only", "rope", *options]) == 0
+    assert list(results.load(tmp_path / "out.json")) == ["kernels/rope, 64x192x64"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["attention"], "expected some of kernels,"),
+        (["--peers", "jax,tpu"], "got ['tpu']"),
+        (["--widths", "2048"], "pairs such as"),
+        (["--rounds", "0"], "a positive integer"),
+        (["--only", "("], "not a regular expression"),
+        (["--out", __file__], "is not JSON"),
+    ],
+)
+def test_the_command_refuses_bad_options_before_it_runs(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert message in capsys.readouterr().err
