@@ -113,8 +113,8 @@ def test_head_options_reach_the_loss(model):
 
 
 def test_the_gradient_of_a_frequent_token_is_not_a_16_bit_running_sum():
-    model = build(tiny(), dtype=jnp.bfloat16, implementation="autodiff")
-    tokens = np.full((1024, 2), 3, np.int32)
+    model = build(tiny(), dtype=jnp.bfloat16, implementation="xla")
+    tokens = np.full((128, 16), 3, np.int32)
 
     @jax.jit
     def gradient(params, tokens):
