@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
+from coda_jax.autodiff import custom_rule
 from coda_jax.autodiff.backward import backward
 from coda_jax.autodiff.forward import forward
-from coda_jax.autodiff.stage import stage_p, statistic_p
-from coda_jax.runtime.modes import first_order_only, reverse_mode_only
+from coda_jax.autodiff.stage import stage_p
 
 _recording: contextvars.ContextVar[Any] = contextvars.ContextVar("recording", default=None)
 
@@ -72,26 +71,21 @@ def _opened(jaxpr: Any) -> Any:
     return core.Jaxpr([], jaxpr.constvars, jaxpr.outvars, early + late, jaxpr.effects, info)
 
 
+def _size(jaxpr: Any) -> int:
+    """A bound on how many arrays the jaxpr's equations can save."""
+    inner = (_size(sub) for eqn in jaxpr.eqns for sub in core.jaxprs_in_params(eqn.params))
+    return sum(len(eqn.invars) + len(eqn.outvars) for eqn in jaxpr.eqns) + sum(inner)
+
+
 def _differentiable(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
-    def primal(*inputs: Any) -> list[Any]:
+    def primal(inputs: Sequence[Any]) -> list[Any]:
         return forward(jaxpr, inputs, [False] * len(inputs))[0]
 
-    fused = [eqn for eqn in jaxpr.eqns if eqn.primitive in (stage_p, statistic_p)]
-    stages = [eqn.params["stage"] for eqn in fused if eqn.primitive is stage_p]
-    if not fused or any(stage.implementation == "autodiff" for stage in stages):
-        if any(stage.implementation != "autodiff" for stage in stages):
-            raise ValueError('implementation="autodiff" must be used by all of a chain or none')
-        return primal(*inputs)
-
-    def forward_rule(*inputs: Any) -> tuple[list[Any], Any]:
-        values = [x.value for x in inputs]
-        first_order_only(values)  # Its result is dropped, so that JAX can see saved inputs.
-        return forward(jaxpr, values, [x.perturbed for x in inputs])
-
-    def backward_rule(records: Any, seeds: Sequence[Any]) -> tuple[Any, ...]:
-        present = [None if isinstance(x, SymbolicZero) else x for x in seeds]
-        return tuple(first_order_only(backward(jaxpr, records, first_order_only(present))))
-
-    call = jax.custom_vjp(primal)
-    call.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
-    return call(*map(reverse_mode_only, inputs))
+    stages = [eqn.params["stage"] for eqn in jaxpr.eqns if eqn.primitive is stage_p]
+    unfused = [stage.implementation == "autodiff" for stage in stages]
+    if all(unfused):
+        return primal(inputs)
+    if any(unfused):
+        raise ValueError('implementation="autodiff" must be used by all of a chain or none')
+    rules = functools.partial(forward, jaxpr), functools.partial(backward, jaxpr)
+    return custom_rule.apply(primal, *rules, inputs, spare=_size(jaxpr))

@@ -149,7 +149,9 @@ class Importer:
                 "it moves values between columns, which lie in different tiles. Pass "
                 "group=head_size to pair columns within a head, or a pair of weights for a gate"
             )
-        if any(edge % _SLICE_MULTIPLE or not 0 <= edge <= self.width for edge in edges):
+        # A group that is no multiple of 16 never reaches the kernel, and XLA cuts anywhere.
+        multiple = 1 if self.width % 16 else _SLICE_MULTIPLE
+        if any(edge % multiple or not 0 <= edge <= self.width for edge in edges):
             raise Refused(f"columns must be cut at multiples of {_SLICE_MULTIPLE} within the group")
 
     def _slice(self, x: Value, aval: Any, axis: int, start: int, stop: int) -> Value:

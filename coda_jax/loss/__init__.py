@@ -14,7 +14,6 @@ from coda_jax.loss.head import F32, Head, Inputs, LossStats
 from coda_jax.pallas_kernels.kernel import COLUMN_MULTIPLE, ROW_MULTIPLE
 from coda_jax.runtime import implementation as implementations
 from coda_jax.runtime.implementation import Implementation
-from coda_jax.runtime.modes import reverse_mode_only
 from coda_jax.runtime.sharding import Rows, vary_together
 
 __all__ = ["LossStats", "linear_cross_entropy"]
@@ -140,11 +139,8 @@ def _on_device(
     ]
     labels, x, w, *rest = vary_together(arrays + ([] if bias is None else [_pad(bias, 0, columns)]))
     inputs = Inputs(x, w, rest[0] if rest else None)
-    if chosen == "autodiff":
-        loss, stats = rules.plain(head, chunks, summed, inputs, labels)
-    else:
-        inputs = jax.tree.map(reverse_mode_only, inputs)
-        loss, stats = rules.fused(head, chunks, summed, inputs, labels)
+    rule = rules.plain if chosen == "autodiff" else rules.fused
+    loss, stats = rule(head, chunks, summed, inputs, labels)
 
     def unpad(values: jax.Array) -> jax.Array:
         return values[:count].reshape(shape)

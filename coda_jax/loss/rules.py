@@ -1,16 +1,14 @@
 """The loss head's `custom_vjp`: whole, or in chunks of rows that bound the logits' memory."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
+from coda_jax.autodiff import custom_rule
 from coda_jax.loss.head import F32, Head, Inputs
-from coda_jax.runtime.modes import first_order_only
 from coda_jax.runtime.sharding import vary
 
 
@@ -52,44 +50,44 @@ def plain(head: Head, chunks: int, summed: bool, inputs: Inputs, labels: jax.Arr
     return losses.sum() if summed else losses, stats
 
 
-fused = jax.custom_vjp(plain, nondiff_argnums=(0, 1, 2))
+def fused(head: Head, chunks: int, summed: bool, inputs: Inputs, labels: jax.Array) -> Any:
+    """`plain`, with gradients that make no pass over the logits."""
+    arrays, tree = jax.tree.flatten((inputs, labels))
 
+    def forward(arrays: Sequence[Any], perturbed: Sequence[bool]) -> tuple[Any, Any]:
+        (inputs, labels), (wanted, _) = tree.unflatten(arrays), tree.unflatten(perturbed)
+        kept: Any = None
+        if chunks == 1:
+            losses, stats, kept = head.softmax(inputs, labels)
+        elif summed:
+            # Every row will get the same cotangent, so the gradients are known up to that factor.
+            ones = jnp.ones_like(labels, F32)
+            (losses, stats), kept = _chunked_gradients(head, chunks, inputs, labels, ones, wanted)
+        else:
+            losses, stats = plain(head, chunks, summed, inputs, labels)
+        flags = [() if want else None for want in wanted]  # Static, as the structure of a tree.
+        return (losses.sum() if summed else losses, stats), (inputs, labels, kept, flags)
 
-def _forward(head: Head, chunks: int, summed: bool, primals: Any, label_primal: Any) -> Any:
-    inputs = Inputs(*first_order_only([x and x.value for x in primals]))
-    wanted, labels = Inputs(*(bool(x and x.perturbed) for x in primals)), label_primal.value
-    kept: Any = None
-    if chunks == 1:
-        losses, stats, kept = head.softmax(inputs, labels)
-    elif summed:
-        # Every row will get the same cotangent, so the gradients are known up to that factor.
-        ones = jnp.ones_like(labels, F32)
-        (losses, stats), kept = _chunked_gradients(head, chunks, inputs, labels, ones, wanted)
-    else:
-        losses, stats = plain(head, chunks, summed, inputs, labels)
-    flags = [() if want else None for want in wanted]  # Static, as the structure of a tree.
-    return (losses.sum() if summed else losses, stats), (inputs, labels, kept, flags)
+    def backward(saved: Any, cotangents: Any) -> list[Any]:
+        (inputs, labels, kept, flags), (cotangent, stats) = saved, cotangents
+        if stats is not None and stats.logsumexp is not None:
+            raise TypeError(
+                "stats.logsumexp has no gradient. Use z_loss to train on it, or stop_gradient"
+            )
+        if cotangent is None:
+            return [None] * len(arrays)
+        wanted = Inputs(*(flag is not None for flag in flags))
+        per_row = jnp.broadcast_to(cotangent, labels.shape)
+        if chunks == 1:
+            gradients = head.gradients(inputs, labels, kept, per_row, wanted, inputs.w.dtype)
+        elif summed:
+            gradients = jax.tree.map(lambda g: cotangent * g, kept)
+        else:
+            gradients = _chunked_gradients(head, chunks, inputs, labels, per_row, wanted)[1]
+        pairs = [(g, x) for g, x in zip(gradients, inputs, strict=True) if x is not None]
+        return [*(None if g is None else g.astype(x.dtype) for g, x in pairs), None]
 
+    def primal(arrays: Sequence[Any]) -> Any:
+        return plain(head, chunks, summed, *tree.unflatten(arrays))
 
-def _backward(head: Head, chunks: int, summed: bool, saved: Any, cotangents: Any) -> Any:
-    inputs, labels, kept, flags = saved
-    wanted, (cotangent, stats) = Inputs(*(flag is not None for flag in flags)), cotangents
-    if stats is not None and not isinstance(stats.logsumexp, SymbolicZero):
-        raise TypeError(
-            "stats.logsumexp has no gradient. Use z_loss to train on it, or stop_gradient to read it"
-        )
-    if isinstance(cotangent, SymbolicZero):
-        return Inputs(None, None, None), None
-    (cotangent,) = first_order_only([cotangent])
-    per_row = jnp.broadcast_to(cotangent, labels.shape)
-    if chunks == 1:
-        gradients = head.gradients(inputs, labels, kept, per_row, wanted, inputs.w.dtype)
-    elif summed:
-        gradients = jax.tree.map(functools.partial(jnp.multiply, cotangent), kept)
-    else:
-        gradients = _chunked_gradients(head, chunks, inputs, labels, per_row, wanted)[1]
-    pairs = zip(gradients, inputs, strict=True)
-    return Inputs(*(None if g is None else g.astype(x.dtype) for g, x in pairs)), None
-
-
-fused.defvjp(_forward, _backward, symbolic_zeros=True)
+    return custom_rule.apply(primal, forward, backward, arrays, spare=len(inputs))

@@ -13,14 +13,20 @@ def _refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
     raise TypeError(f"coda_jax's fused ops have no forward-mode derivative. {_ADVICE}")
 
 
-# Reverse mode only transposes a tangent; forward mode alone computes it.
+def _batch(args: Any, axes: Any) -> tuple[jax.Array, int]:
+    if axes[0] is None:  # Many tangents for one value, as in jacfwd.
+        _refuse_forward_mode()
+    return _tangent_p.bind(*args), axes[1]
+
+
+# Takes a value and its tangent. Reverse mode only transposes it; forward mode alone computes it.
 _tangent_p = core.Primitive("coda_reverse_mode_only")
-_tangent_p.def_abstract_eval(lambda tangent: tangent)
+_tangent_p.def_abstract_eval(lambda _, tangent: tangent)
 _tangent_p.def_impl(_refuse_forward_mode)
 mlir.register_lowering(_tangent_p, _refuse_forward_mode)
-ad.primitive_transposes[_tangent_p] = lambda cotangent, _: [cotangent]
+ad.primitive_transposes[_tangent_p] = lambda cotangent, *_: [None, cotangent]
 ad.primitive_jvps[_tangent_p] = _refuse_forward_mode
-batching.primitive_batchers[_tangent_p] = _refuse_forward_mode
+batching.primitive_batchers[_tangent_p] = _batch
 
 
 @jax.custom_jvp
@@ -28,7 +34,7 @@ def reverse_mode_only(x: jax.Array) -> jax.Array:
     return x
 
 
-reverse_mode_only.defjvp(lambda primals, tangents: (primals[0], _tangent_p.bind(tangents[0])))
+reverse_mode_only.defjvp(lambda xs, tangents: (xs[0], _tangent_p.bind(*xs, *tangents)))
 
 
 @jax.custom_jvp

@@ -173,3 +173,23 @@ def test_other_derivatives_say_what_to_use_and_that_works(mode):
     assert_close(
         found, harness.reference(MODES[mode](lambda x: plain_language_model(x, *weights)), x), 1e-4
     )
+
+
+def test_one_jitted_function_differentiated_in_several_ways():
+    x, *weights = MLP.arguments(8, 32, F32)
+
+    def uses(model):
+        def total(x, gate, down):
+            frozen_input = model(lax.stop_gradient(x), weights[0], gate, *weights[2:])
+            return frozen_input + 2 * model(x, *weights) + 3 * model(x, *weights[:3], down)
+
+        return jax.grad(total, (0, 1, 2))
+
+    def chunked(x, *weights):
+        h = MLP.fused("xla", x, *weights)
+        options = {"chunk_size": 4, "implementation": "xla"}
+        return coda.linear_cross_entropy(h, weights[1], jnp.arange(len(x)), **options)
+
+    args = x, weights[1], weights[3]
+    found = harness.reference(uses(jax.jit(chunked)), *args)
+    assert_close(found, harness.reference(uses(plain_language_model), *args), 1e-4)
