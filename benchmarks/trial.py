@@ -18,6 +18,7 @@ class Trial:
 
     An entry's status is `"ok"`, `"wrong"` if its results are, `"failed"` if it raised, or
     `"skipped"` if it is not installed. A wrong candidate is timed, but no table shows its time.
+    Its `compile_seconds` pass while other programs compile; the level `compile` times ours alone.
     """
 
     def __init__(self, case: Case, settings: Settings) -> None:
@@ -68,6 +69,7 @@ class Trial:
         timing.interleave(bursts, self.entries, self._settings.seconds, self._settings.rounds)
         for name in bursts:
             self.entries[name]["note"] = "timed alone, before JAX took the card's memory"
+            print(f"{self.case.level}/{self.case.name}, {name}: {self.entries[name].get('ms')} ms")
         self.close()
 
     def measure(self) -> None:

@@ -28,8 +28,10 @@ class State(NamedTuple):
 
 
 def configuration(model: str, settings: Settings) -> LlamaConfig:
-    layers = {"num_hidden_layers": settings.sizes.layers_8b} if model == "llama-3.1-8b" else {}
-    return dataclasses.replace(PRESETS[model], **(layers | settings.sizes.overrides))
+    config = PRESETS[model]
+    if model == "llama-3.1-8b":
+        config = dataclasses.replace(config, num_hidden_layers=settings.sizes.layers_8b)
+    return dataclasses.replace(config, **settings.sizes.overrides)
 
 
 def _step(loss: Callable[..., jax.Array]) -> Callable[..., Any]:
@@ -63,9 +65,10 @@ def _case(model: str, settings: Settings) -> Case:
         build = functools.partial(Llama, config, implementation=settings.implementation, **options)
         return with_parameters(build, params).loss(*batch, chunk_size=chunk)
 
-    common: dict[str, Any] = {"view": _evidence, "carries": True}
-    ours = common | {"arrange": functools.partial(start, lambda params: params)}
-    theirs = common | {"arrange": functools.partial(start, reference.fuse)}
+    def stored_as(layout: Callable[[Any], Any]) -> dict[str, Any]:
+        return {"arrange": functools.partial(start, layout), "view": _evidence, "carries": True}
+
+    ours, theirs = stored_as(lambda params: params), stored_as(reference.fuse)
     lean = functools.partial(fused, sizes.chunk, recompute_swiglu=True)
     candidates = [
         Candidate("coda", _step(functools.partial(fused, None)), **ours),

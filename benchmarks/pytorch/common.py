@@ -1,6 +1,6 @@
 """What the PyTorch workloads share: random data, and pieces of a layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ class Workload(NamedTuple):
     """Calls that do the same work on the same data. `eager` runs first, and is the reference."""
 
     eager: Callable[[], Sequence[Tensor]]
-    candidates: dict[str, Callable[[], Sequence[Tensor]]]
+    candidates: Mapping[str, Callable[[], Sequence[Tensor]]]
 
 
 def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -32,7 +32,8 @@ def _liger(attended: Tensor, x: Tensor, w: Weights, cos: Tensor, sin: Tensor) ->
     from liger_kernel.ops.swiglu import LigerFusedGateUpSiLUMulFunction as SwiGLU
 
     normed, x = AddNorm.apply(linear(attended, w["out"]), x, w["mlp_norm"], EPS, 0.0, "llama", True)
-    h = SwiGLU.apply(linear(normed, w["gate_up"]), True)
+    # Its SwiGLU returns a gradient of two dimensions, whatever it was given.
+    h = SwiGLU.apply(linear(normed.flatten(0, 1), w["gate_up"]), True).unflatten(0, x.shape[:2])
     normed, x = AddNorm.apply(linear(h, w["down"]), x, w["qkv_norm"], EPS, 0.0, "llama", True)
     q, k, v = _heads(linear(normed, w["qkv"]), 2 * cos.shape[1])
     return x, *Rope.apply(q, k, cos, sin, None, 1), v

@@ -3,6 +3,7 @@
 As in the JAX candidates, master weights are float32 and the residual stream is bfloat16.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -82,7 +83,7 @@ def workload(
 
     @torch.no_grad()
     def first_loss() -> list[Tensor]:
-        return [forward(batches[0], _block, lambda *args: _head(*args, fn=loss.in_pieces))]
+        return [forward(batches[0], _block, functools.partial(_head, fn=loss.in_pieces))]
 
     def step() -> list[Tensor]:
         value = forward(next(fresh), fast_block, fast_head)
