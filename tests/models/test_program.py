@@ -18,6 +18,7 @@ from tests.models.helpers import abstract, pretend_cudnn, tiny
 SHAPE = (2, 320)
 WIDTHS = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 KERNEL, GEMM = "mosaic_gpu_v2", "dot_general"
+FREE = ("reshape", "optimization_barrier")
 FORWARD, BACKWARD = "__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"
 
 
@@ -59,7 +60,7 @@ def activation_ops(program):
     for line in lines(program):
         op = re.search(r'= "?\w+\.(?:custom_call @)?([\w$]+)', line)
         types = line.rpartition(" : ")[2]
-        if op is None or op[1] == "reshape" or not is_activation(types):
+        if op is None or op[1] in FREE or not is_activation(types):
             continue
         # cuDNN writes its results in a layout that makes their transposes free.
         if op[1] == "transpose" and ops[-1] in (FORWARD, BACKWARD) and "[0, 2, 1, 3]" in line:
