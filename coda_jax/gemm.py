@@ -1,5 +1,6 @@
 """`gemm`: one matrix product with an epilogue, differentiable."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,8 +80,7 @@ def gemm(
         raise TypeError(f"name must be a string or None, got {name!r}")
     name = name or getattr(epilogue, "__name__", "gemm").strip("<>")
     epilogue = _identity if epilogue is None else epilogue
-    if not callable(epilogue):
-        raise TypeError(f"epilogue must be a function, got {type(epilogue).__name__}")
+    _check_epilogue(epilogue, len(weights), len(operands))
     if add_to is not None:
         add_to = checks.shaped("add_to", add_to, (*x.shape[:-1], columns))
         epilogue, operands = _adding(epilogue), (*operands, tile(add_to))
@@ -131,6 +131,20 @@ def _weights(w: Any, x: jax.Array, transposed: bool) -> list[jax.Array]:
         shapes = [one.shape for one in weights]
         raise ValueError(f"w must be one weight or a pair of one shape, got shapes {shapes}")
     return weights
+
+
+def _check_epilogue(epilogue: Any, ways: int, operands: int) -> None:
+    if not callable(epilogue):
+        raise TypeError(f"epilogue must be a function, got {type(epilogue).__name__}")
+    try:
+        inspect.signature(epilogue, follow_wrapped=False).bind(*range(ways + operands))
+    except ValueError:
+        pass  # It has no signature to read.
+    except TypeError as error:
+        raise TypeError(
+            f"epilogue must take {ways + operands} argument(s), for {ways} accumulator(s) and then "
+            f"{operands} operand(s): {error}"
+        ) from None
 
 
 def _check_options(

@@ -30,6 +30,32 @@ def _tanh(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(x) < 0.04, x - x * x * x * (1 / 3), 2 * _logistic(2 * x) - 1)
 
 
+# A minimax fit of erfc(x)·exp(x²) / t by a polynomial in t = 1 / (1 + x/2), for x from 0 to 10.
+# Highest power first. Its relative error is 8.4e-7.
+_ERFC = (
+    *(0.016373548, 0.0251919732, -0.257617242, 0.307056914),
+    *(0.0764441113, 0.271315992, 0.278980909, 0.282254531),
+)
+
+
+def _polynomial(coefficients: tuple[float, ...], x: jax.Array) -> jax.Array:
+    total = x * coefficients[0] + coefficients[1]
+    for coefficient in coefficients[2:]:
+        total = total * x + coefficient
+    return total
+
+
+def _erfc(x: jax.Array) -> jax.Array:
+    t = lax.square(lax.rsqrt(1 + 0.5 * jnp.abs(x)))
+    tail = t * _polynomial(_ERFC, t) * jnp.exp(-x * x)
+    return jnp.where(x < 0, 2 - tail, tail)
+
+
+def _erf(x: jax.Array) -> jax.Array:
+    series = _polynomial((-1 / 42, 1 / 10, -1 / 3, 1.0), x * x) * x * (2 / math.sqrt(math.pi))
+    return jnp.where(jnp.abs(x) < 0.3, series, 1 - _erfc(x))
+
+
 def _log1p(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(x) < 0.02, x * (1 + x * (x * (1 / 3) - 0.5)), jnp.log(1 + x))
 
@@ -47,6 +73,16 @@ def _floor(x: jax.Array) -> jax.Array:
     return jnp.where(nearest > x, nearest - 1, nearest)
 
 
+def _rem(x: jax.Array, y: jax.Array) -> jax.Array:
+    if x.dtype != np.float32:
+        return lax.rem(x, y)
+    x, y = jnp.broadcast_arrays(x, y)
+    a, b = jnp.abs(x), jnp.abs(y)
+    rest = a - _round(a / b) * b
+    rest = jnp.where(a < b, a, jnp.where(rest < 0, rest + b, rest))
+    return jnp.where(x < 0, -rest, rest)
+
+
 def _one_turn(x: jax.Array) -> jax.Array:
     """`x` modulo 2π, in three exact steps: the hardware's sine is good on one turn only."""
     turns = _round(x * (0.5 / math.pi))
@@ -55,6 +91,7 @@ def _one_turn(x: jax.Array) -> jax.Array:
 
 
 def _pow(x: jax.Array, y: jax.Array) -> jax.Array:
+    x, y = jnp.broadcast_arrays(x, y)  # Mosaic cannot select by a scalar.
     size = jnp.exp(y * jnp.log(jnp.abs(x)))
     negative = jnp.where(_round(y) != y, jnp.nan, jnp.where(_round(y / 2) * 2 == y, size, -size))
     return jnp.where(y == 0, 1.0, jnp.where(x < 0, negative, size))
@@ -66,8 +103,16 @@ def _integer_pow(x: jax.Array, y: int) -> jax.Array:
     return lax.integer_pow(x, y) if y > 1 else x if y else jnp.ones_like(x)
 
 
+def _not(x: jax.Array) -> jax.Array:
+    return x ^ (True if x.dtype == bool else -1)  # Mosaic's own cannot narrow back to a boolean.
+
+
 def _convert(x: Any, dtype: np.dtype) -> Any:
     return x.astype(dtype)
+
+
+def _convert_by_selecting(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    return jnp.where(x, dtype.type(1), dtype.type(0)) if x.dtype == bool else x.astype(dtype)
 
 
 def _round_to(x: Any, dtype: np.dtype) -> Any:
@@ -83,12 +128,12 @@ OPS = {
     "add": _op(lax.add, np.add),
     "and": _op(lax.bitwise_and, np.bitwise_and),
     "ceil": _op(lax.ceil, np.ceil, lambda x: -_floor(-x)),
-    "convert": _op(_convert, _convert),
+    "convert": _op(_convert, _convert, _convert_by_selecting),
     "cos": _op(lax.cos, np.cos, lambda x: lax.cos(_one_turn(x))),
     "div": _op(lax.div),
     "eq": _op(lax.eq, np.equal),
-    "erf": _op(lax.erf),
-    "erfc": _op(lax.erfc, None, lambda x: 1 - lax.erf(x)),
+    "erf": _op(lax.erf, None, _erf),
+    "erfc": _op(lax.erfc, None, _erfc),
     "exp": _op(lax.exp, np.exp),
     "exp2": _op(lax.exp2, np.exp2),
     "expm1": _op(lax.expm1, np.expm1, _expm1),
@@ -108,11 +153,11 @@ OPS = {
     "mul": _op(lax.mul, np.multiply),
     "ne": _op(lax.ne, np.not_equal),
     "neg": _op(lax.neg, np.negative),
-    "not": _op(lax.bitwise_not, np.invert),
+    "not": _op(lax.bitwise_not, np.invert, _not),
     "one_minus_square": _op(lambda x: (1 - x) * (1 + x)),
     "or": _op(lax.bitwise_or, np.bitwise_or),
     "pow": _op(lax.pow, np.power, _pow),
-    "rem": _op(lax.rem, np.fmod),
+    "rem": _op(lax.rem, np.fmod, _rem),
     "round": _op(_round, np.rint),
     "round_to": _op(_round_to, _round_to),
     "rsqrt": _op(lax.rsqrt, lambda x: 1 / np.sqrt(x)),

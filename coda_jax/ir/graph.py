@@ -101,6 +101,8 @@ def apply(op: str, *args: Node, params: tuple = (), dtype: np.dtype = FLOAT) -> 
     if fold and all(arg.op == "constant" for arg in args):
         with np.errstate(all="ignore"):
             return constant(fold(*(a.dtype.type(a.params[0]) for a in args), *params), dtype)
+    if op == "where" and args[0].op == "constant":
+        return args[1] if args[0].params[0] else args[2]
     if op in ("add", "mul"):
         for one, other in (args, args[::-1]):
             if _is(one, 0 if op == "add" else 1):

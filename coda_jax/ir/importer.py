@@ -26,6 +26,12 @@ class EpilogueError(ValueError):
     """An epilogue does something that cannot run on a GEMM's output tile."""
 
 
+def _users_line(eqn: Any) -> str:
+    """Where the user wrote `eqn`; if the epilogue is a library function, where it was passed."""
+    summarize = source_info_util.summarize
+    return summarize(eqn.source_info) or summarize(source_info_util.current())
+
+
 class Importer:
     """Reads jaxprs traced at `width` columns. Each of `ones` is a symbolic size that is 1.
 
@@ -58,8 +64,9 @@ class Importer:
 
         for eqn in jaxpr.eqns:
             # Inside a library function, the line that matters is that of the outermost call.
-            here = line or source_info_util.summarize(eqn.source_info)
-            origin = f"`{eqn.primitive.name}` at {here}"
+            here = line or _users_line(eqn)
+            name = eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
+            origin = f"`{name}` at {here}"
             try:
                 results = self._equation(eqn, [get(atom) for atom in eqn.invars], here)
             except Refused as reason:

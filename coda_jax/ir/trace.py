@@ -15,7 +15,7 @@ from coda_jax.ir.importer import EpilogueError, Importer
 from coda_jax.ir.roles import Value
 
 # When the epilogue is a library function, a refusal names the line that called `gemm`.
-for _part in ("ir", "autodiff", "gemm.py", "chain.py"):
+for _part in ("ir", "autodiff", "gemm.py", "chain.py", "stateful.py"):
     source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1] / _part))
 
 

@@ -1,0 +1,58 @@
+"""Random chains of random epilogues, against JAX's autodiff of the plain program."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import coda_jax as coda
+from tests.epilogues.plain import plain_gemm
+from tests.epilogues.random_programs import random_chain
+from tests.harness import F16, F32, normal, reference, run, with_gradients
+
+# A sum may cancel to nothing, as that of a softmax's gradient does. Inputs are of size 1.
+SMALLEST_NORM = 0.25
+
+
+def draw(seed, dtype):
+    """The inputs of a random chain, and that chain for an implementation or for "plain"."""
+    chain = functools.partial(random_chain, seed, dtype=dtype, kinked=dtype == F32)
+    specs = []
+
+    def note(shape, scale, dtype):
+        specs.append((shape, scale, dtype))
+        return jnp.zeros(shape)
+
+    jax.eval_shape(lambda: chain(plain_gemm, note))
+
+    def build(implementation):
+        def program(*args):
+            remaining = iter(args)
+            if implementation == "plain":
+                return chain(plain_gemm, lambda *_: next(remaining))
+            gemm = functools.partial(coda.gemm, implementation=implementation)
+            return coda.chain(chain)(gemm, lambda *_: next(remaining))
+
+        return with_gradients(program)
+
+    return [normal(*shape, scale=scale, dtype=dtype) for shape, scale, dtype in specs], build
+
+
+def worst_error(seed, implementation, dtype):
+    args, build = draw(seed, dtype)
+    found, expected = run(build, implementation, *args), reference(build("plain"), *args)
+
+    def error(a, b):
+        assert a.shape == b.shape
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        return np.linalg.norm(a - b) / max(np.linalg.norm(b), SMALLEST_NORM)
+
+    return np.max(jax.tree.leaves(jax.tree.map(error, found, expected)))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_in_float32(seed):
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert worst_error(seed, "xla", F32) < 5e-5
