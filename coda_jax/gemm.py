@@ -23,7 +23,7 @@ from coda_jax.operands import Operand, checked, tile
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.runtime import implementation as implementations
 from coda_jax.runtime.implementation import Implementation
-from coda_jax.runtime.sharding import Rows, vary_together
+from coda_jax.runtime.sharding import Rows, cast_weight, vary_together
 
 
 @chain
@@ -99,7 +99,7 @@ def gemm(
         accumulators = [gemm(x, one, out_dtype=FLOAT, **options) for one in weights]
         results = call_directly(epilogue, program, leaves, accumulators, arrays)
     else:
-        args = vary_together([x, *(w.astype(x.dtype) for w in weights), *arrays])
+        args = vary_together([x, *(cast_weight(w, x.dtype) for w in weights), *arrays])
         rows = Rows.of(jax.typeof(args[0]))
         stage = Stage(
             traced, program, rows, len(weights), transposed, implementation, config, recompute

@@ -132,10 +132,23 @@ def reduce(op: str, x: Node, axes: Kind) -> Node:
     axes &= x.kind
     if not axes:
         return x
+    if op == "sum" and axes == Kind.GROUP and (merged := _sum_over_groups(x)):
+        return merged
     width = FULL if Kind.COLUMN in axes else x.width
     return _intern(
         "reduce", (x,), (op, axes), INT if op == "argmax" else FLOAT, x.kind & ~axes, width
     )
+
+
+def _sum_over_groups(x: Node) -> Node | None:
+    """Makes one sum along the row of a sum within each group, scaled alike in all of them."""
+    if x.op == "reduce" and x.params == ("sum", Kind.COLUMN):
+        return reduce("sum", x.args[0], Kind.PER_COLUMN)
+    if x.op == "mul":
+        for one, other in (x.args, x.args[::-1]):
+            if Kind.GROUP not in other.kind and (merged := _sum_over_groups(one)):
+                return apply("mul", merged, other)
+    return None
 
 
 def columns(x: Node, start: int, stop: int) -> Node:

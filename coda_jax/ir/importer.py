@@ -1,25 +1,24 @@
 """Reads a jaxpr into a graph, and refuses what a tile cannot compute."""
 
 import collections
-import itertools
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import core, source_info_util
 
 from coda_jax.ir import graph
-from coda_jax.ir.graph import FLOAT, FULL, INT, Kind, Node
+from coda_jax.ir.graph import FLOAT, INT, Kind, Node
 from coda_jax.ir.primitives import elementwise, node_dtype
 from coda_jax.ir.roles import NO_ROLE, Refused, Value, shared_roles
+from coda_jax.ir.slicing import Slicing
 
 ROW_LOGSUMEXP = "coda_row_logsumexp"
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 _IDENTITIES = {"stop_gradient", "copy", "name", "reshard", "sharding_constraint"}
 _REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min", "argmax": "argmax"}
-_SLICE_MULTIPLE = 8  # Threads hold accumulator columns in interleaved runs of 8.
 
 
 class EpilogueError(ValueError):
@@ -28,11 +27,15 @@ class EpilogueError(ValueError):
 
 def _users_line(eqn: Any) -> str:
     """Where the user wrote `eqn`; if the epilogue is a library function, where it was passed."""
-    summarize = source_info_util.summarize
-    return summarize(eqn.source_info) or summarize(source_info_util.current())
+    if line := source_info_util.summarize(eqn.source_info):
+        return line
+    for frame, number in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("jax", "coda_jax"):
+            return f"{frame.f_code.co_filename}:{number}:0 ({frame.f_code.co_name})"
+    return "an unknown line"
 
 
-class Importer:
+class Importer(Slicing):
     """Reads jaxprs traced at `width` columns. Each of `ones` is a symbolic size that is 1.
 
     Attributes:
@@ -41,7 +44,8 @@ class Importer:
     """
 
     def __init__(self, width: int, grouped: bool, ones: Sequence[Any]) -> None:
-        self.width, self.grouped, self.ones = width, grouped, ones
+        super().__init__(width, grouped)
+        self.ones = ones
         self.origins: dict[Node, str] = {}
         self.written: collections.Counter[Node] = collections.Counter()
         self.has_custom_derivative = False
@@ -91,7 +95,8 @@ class Importer:
         name = eqn.primitive.name
         if name in ("stop_gradient", "custom_jvp_call", "custom_vjp_call"):
             self.has_custom_derivative = True
-        if name == "jit" and eqn.params["name"] == ROW_LOGSUMEXP and not self.grouped:
+        is_logsumexp = name == "jit" and eqn.params["name"] == ROW_LOGSUMEXP
+        if is_logsumexp and not self.grouped and Kind.COLUMN in args[0].node.kind:
             return [self._reduce("logsumexp", args[0], (1,), eqn.invars[0].aval)]
         if name in _CALLS:
             return self.read(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args, line)
@@ -101,7 +106,9 @@ class Importer:
             return [
                 self._reduce(_REDUCTIONS[name], args[0], eqn.params["axes"], eqn.invars[0].aval)
             ]
-        rule: Callable[..., Any] = getattr(self, f"_read_{name}", self._elementwise)
+        rule: Callable[..., Any] = getattr(
+            self, f"_read_{name}".replace("-", "_"), self._elementwise
+        )
         result = rule(eqn, *args)
         return result if eqn.primitive.multiple_results else [result]
 
@@ -116,6 +123,8 @@ class Importer:
         roles = [x.roles[axis] for axis in axes]
         if op in ("argmax", "logsumexp") and (roles != [Kind.COLUMN] or self.grouped):
             raise Refused("it works only along whole rows, with no column group")
+        if op == "argmax" and Kind.COLUMN not in x.node.kind:
+            raise Refused("every column holds the same value")
         over = Kind(sum(role.value for role in roles))
         if Kind.COLUMN in over and not self.grouped:
             over |= Kind.GROUP
@@ -147,62 +156,3 @@ class Importer:
         return Value(x.node, tuple(NO_ROLE if d == 1 else next(roles) for d in new))
 
     _read_squeeze = _read_reshape
-
-    def _check_columns(self, roles: Sequence[Kind], axis: int, edges: Sequence[int]) -> None:
-        if roles[axis] == Kind.ROW or (len(roles) == 2 and axis == 0):
-            raise Refused("it moves values between rows, which lie in different tiles")
-        if not self.grouped:
-            raise Refused(
-                "it moves values between columns, which lie in different tiles. Pass "
-                "group=head_size to pair columns within a head, or a pair of weights for a gate"
-            )
-        # A group that is no multiple of 16 never reaches the kernel, and XLA cuts anywhere.
-        multiple = 1 if self.width % 16 else _SLICE_MULTIPLE
-        if any(edge % multiple or not 0 <= edge <= self.width for edge in edges):
-            raise Refused(f"columns must be cut at multiples of {_SLICE_MULTIPLE} within the group")
-
-    def _slice(self, x: Value, aval: Any, axis: int, start: int, stop: int) -> Value:
-        if (start, stop) == (0, aval.shape[axis]) or not x.roles[axis]:
-            return x
-        self._check_columns(x.roles, axis, (start, stop))
-        if start == stop:
-            raise Refused("it takes no columns")
-        return Value(graph.columns(x.node, start, stop), x.roles)
-
-    def _read_slice(self, eqn: Any, x: Value) -> Value:
-        if any(stride != 1 for stride in eqn.params["strides"] or ()):
-            raise Refused("it has a stride. Pair columns by halves, not by interleaving")
-        bounds = zip(eqn.params["start_indices"], eqn.params["limit_indices"], strict=True)
-        for axis, (start, stop) in enumerate(bounds):
-            x = self._slice(x, eqn.invars[0].aval, axis, start, stop)
-        return x
-
-    def _read_split(self, eqn: Any, x: Value) -> list[Value]:
-        edges = np.cumsum([0, *eqn.params["sizes"]]).tolist()
-        aval, axis = eqn.invars[0].aval, eqn.params["axis"]
-        return [self._slice(x, aval, axis, *pair) for pair in itertools.pairwise(edges)]
-
-    def _join(self, parts: Sequence[Value], widths: Sequence[int], axis: int, ndim: int) -> Value:
-        roles = shared_roles(parts, ndim)
-        self._check_columns(roles, axis, np.cumsum(widths).tolist())
-        if Kind.COLUMN in (*roles[:axis], *roles[axis + 1 :]):
-            raise Refused("it joins values along a dimension that is not the columns")
-        width = FULL if sum(widths) == self.width else sum(widths)
-        node = graph.concatenate([part.node for part in parts], widths, width)
-        return Value(node, (*roles[:axis], Kind.COLUMN, *roles[axis + 1 :]))
-
-    def _read_concatenate(self, eqn: Any, *parts: Value) -> Value:
-        axis, ndim = eqn.params["dimension"], eqn.outvars[0].aval.ndim
-        return self._join(parts, [atom.aval.shape[axis] for atom in eqn.invars], axis, ndim)
-
-    def _read_pad(self, eqn: Any, x: Value, fill: Value) -> Value:
-        aval = eqn.invars[0].aval
-        for axis, (low, high, interior) in enumerate(eqn.params["padding_config"]):
-            if interior:
-                raise Refused("it has interior padding")
-            start, stop = max(-low, 0), aval.shape[axis] + min(high, 0)
-            x = self._slice(x, aval, axis, start, stop)  # Negative padding cuts.
-            if max(low, high) > 0:
-                pieces = [p for p in ((fill, low), (x, stop - start), (fill, high)) if p[1] > 0]
-                x = self._join([p[0] for p in pieces], [p[1] for p in pieces], axis, aval.ndim)
-        return x

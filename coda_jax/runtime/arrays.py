@@ -30,6 +30,17 @@ def multiply(x: jax.Array, w: jax.Array, transposed: bool, dtype: np.dtype) -> j
     return lax.dot_general(x, w, (contracted, ((), ())), preferred_element_type=dtype)
 
 
+def _concatenate(
+    parts: Sequence[jax.Array], widths: Sequence[int], outer: tuple[int, ...]
+) -> jax.Array:
+    parts = [jnp.broadcast_to(x, (*outer, w)) for x, w in zip(parts, widths, strict=True)]
+    if len(parts) != 2 or widths[0] != widths[1]:
+        return jnp.concatenate(parts, axis=2)
+    # XLA fuses a select with a reduction over the same inputs, and a concatenation never.
+    is_first = np.array([True, False]).reshape(1, 1, 2, 1)
+    return jnp.where(is_first, parts[0][:, :, None], parts[1][:, :, None]).reshape(*outer, -1)
+
+
 @dataclasses.dataclass
 class Evaluator:
     """Computes nodes as `[rows, groups, columns]` arrays, of size 1 where they do not vary.
@@ -85,9 +96,7 @@ class Evaluator:
             case "slice":
                 return lax.slice_in_dim(args[0], *node.params, axis=2)
             case "concatenate":
-                outer = self.shape(node.kind)[:2]
-                parts = zip(args, node.params, strict=True)
-                return jnp.concatenate([jnp.broadcast_to(x, (*outer, w)) for x, w in parts], axis=2)
+                return _concatenate(args, node.params, self.shape(node.kind)[:2])
             case "reduce":
                 return self.reduce(node.params[0], args[0], node.params[1])
         return OPS[node.op].exact(*args, *node.params)

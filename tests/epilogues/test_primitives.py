@@ -141,6 +141,18 @@ def test_one_row_and_one_column(implementation):
     check(program, implementation, normal(1, K), weight(K, 1), normal(1, dtype=F32))
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_indexing_by_columns(rows):
+    def program(gemm, x, w, row):
+        def epilogue(z, row):
+            swapped = jnp.concatenate([z[:, -8:], jnp.pad(z[..., 8:16], ((0, 0), (16, 0)))], axis=1)
+            return swapped * jnp.sin(row[:, 0])[:, None]
+
+        return gemm(x, w, epilogue, coda.per_row(row), group=32)
+
+    check(program, "xla", normal(rows, K, dtype=F32), weight(K, 64, F32), normal(rows, dtype=F32))
+
+
 @pytest.mark.parametrize("group", [None, 16])
 def test_the_shapes_of_results(group):
     def epilogue(z):

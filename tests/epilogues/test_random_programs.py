@@ -10,7 +10,7 @@ import pytest
 import coda_jax as coda
 from tests.epilogues.plain import plain_gemm
 from tests.epilogues.random_programs import random_chain
-from tests.harness import F16, F32, normal, reference, run, with_gradients
+from tests.harness import F32, normal, reference, run, with_gradients
 
 # A sum may cancel to nothing, as that of a softmax's gradient does. Inputs are of size 1.
 SMALLEST_NORM = 0.25

@@ -24,6 +24,7 @@ REFUSED = [
     (lambda z: z - coda.row_logsumexp(z)[:, None], None, "not tile-local"),
     (lambda z: jnp.cumsum(z, axis=1), 16, "`cumsum`"),
     (lambda z: jnp.sort(z, axis=1), None, "`sort`"),
+    (lambda z: z[:, z.argmax(1)], None, "`gather`.*by index"),
     (lambda z: z @ z, None, "`dot_general`"),
     (lambda z: z + z.T, None, "`transpose`"),
     (lambda z: jnp.arctan2(z, 1 + z), None, "`atan2`"),

@@ -1,0 +1,118 @@
+"""Reads the equations that cut and join the columns of a group."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from coda_jax.ir import graph
+from coda_jax.ir.graph import FULL, Kind
+from coda_jax.ir.roles import NO_ROLE, Refused, Value, shared_roles
+
+_SLICE_MULTIPLE = 8  # Threads hold accumulator columns in interleaved runs of 8.
+
+
+def _static_start(index: Value, aval: Any, axes: Sequence[int]) -> tuple[int, int]:
+    """The axis and the start of a gather or scatter that is only a slice."""
+    if index.node.op != "constant" or aval.shape != (1,):
+        raise Refused("it takes elements by index. Compare with coda.column_index() instead")
+    return axes[0], index.node.params[0]
+
+
+class Slicing:
+    """The importer's rules for slices, at `width` columns."""
+
+    def __init__(self, width: int, grouped: bool) -> None:
+        self.width, self.grouped = width, grouped
+
+    def _check_columns(self, roles: Sequence[Kind], axis: int, edges: Sequence[int]) -> None:
+        if roles[axis] == Kind.ROW or (len(roles) == 2 and axis == 0):
+            raise Refused("it moves values between rows, which lie in different tiles")
+        if not self.grouped:
+            raise Refused(
+                "it moves values between columns, which lie in different tiles. Pass "
+                "group=head_size to pair columns within a head, or a pair of weights for a gate"
+            )
+        # A group that is no multiple of 16 never reaches the kernel, and XLA cuts anywhere.
+        multiple = 1 if self.width % 16 else _SLICE_MULTIPLE
+        if any(edge % multiple or not 0 <= edge <= self.width for edge in edges):
+            raise Refused(f"columns must be cut at multiples of {_SLICE_MULTIPLE} within the group")
+
+    def _slice(self, x: Value, aval: Any, axis: int, start: int, stop: int) -> Value:
+        if (start, stop) == (0, aval.shape[axis]) or not x.roles[axis]:
+            return x
+        self._check_columns(x.roles, axis, (start, stop))
+        if start == stop:
+            raise Refused("it takes no columns")
+        return Value(graph.columns(x.node, start, stop), x.roles)
+
+    def _read_slice(self, eqn: Any, x: Value) -> Value:
+        if any(stride != 1 for stride in eqn.params["strides"] or ()):
+            raise Refused("it has a stride. Pair columns by halves, not by interleaving")
+        bounds = zip(eqn.params["start_indices"], eqn.params["limit_indices"], strict=True)
+        for axis, (start, stop) in enumerate(bounds):
+            x = self._slice(x, eqn.invars[0].aval, axis, start, stop)
+        return x
+
+    def _read_split(self, eqn: Any, x: Value) -> list[Value]:
+        edges = np.cumsum([0, *eqn.params["sizes"]]).tolist()
+        aval, axis = eqn.invars[0].aval, eqn.params["axis"]
+        return [self._slice(x, aval, axis, *pair) for pair in itertools.pairwise(edges)]
+
+    def _join(self, parts: Sequence[Value], widths: Sequence[int], axis: int, ndim: int) -> Value:
+        roles = shared_roles(parts, ndim)
+        self._check_columns(roles, axis, np.cumsum(widths).tolist())
+        if Kind.COLUMN in (*roles[:axis], *roles[axis + 1 :]):
+            raise Refused("it joins values along a dimension that is not the columns")
+        width = FULL if sum(widths) == self.width else sum(widths)
+        node = graph.concatenate([part.node for part in parts], widths, width)
+        return Value(node, (*roles[:axis], Kind.COLUMN, *roles[axis + 1 :]))
+
+    def _read_concatenate(self, eqn: Any, *parts: Value) -> Value:
+        axis, ndim = eqn.params["dimension"], eqn.outvars[0].aval.ndim
+        return self._join(parts, [atom.aval.shape[axis] for atom in eqn.invars], axis, ndim)
+
+    def _pad(self, x: Value, fill: Value, axis: int, widths: Sequence[int]) -> Value:
+        """`x` between two runs of `fill`. `widths` has the size of all three."""
+        pieces = [pair for pair in zip((fill, x, fill), widths, strict=True) if pair[1] > 0]
+        if len(pieces) == 1:
+            return x
+        return self._join([p[0] for p in pieces], [p[1] for p in pieces], axis, len(x.roles))
+
+    def _read_pad(self, eqn: Any, x: Value, fill: Value) -> Value:
+        aval = eqn.invars[0].aval
+        for axis, (low, high, interior) in enumerate(eqn.params["padding_config"]):
+            if interior:
+                raise Refused("it has interior padding")
+            start, stop = max(-low, 0), aval.shape[axis] + min(high, 0)  # Negative padding cuts.
+            x = self._slice(x, aval, axis, start, stop)
+            x = self._pad(x, fill, axis, (low, stop - start, high))
+        return x
+
+    # With one row the shape is symbolic, and JAX then spells `z[:, a:b]` as a gather.
+
+    def _read_gather(self, eqn: Any, x: Value, index: Value) -> Value:
+        numbers, aval = eqn.params["dimension_numbers"], eqn.invars[0].aval
+        moved, start = _static_start(index, eqn.invars[1].aval, numbers.start_index_map)
+        for axis, size in enumerate(eqn.params["slice_sizes"]):
+            first = start if axis == moved else 0
+            x = self._slice(x, aval, axis, first, first + size)
+        kept = [r for axis, r in enumerate(x.roles) if axis not in numbers.collapsed_slice_dims]
+        return Value(x.node, tuple(kept))
+
+    def _read_scatter_add(self, eqn: Any, base: Value, index: Value, update: Value) -> Value:
+        numbers, (target, indices, updates) = eqn.params["dimension_numbers"], eqn.invars
+        moved, start = _static_start(index, indices.aval, numbers.scatter_dims_to_operand_dims)
+        dimensions = list(zip(update.roles, updates.aval.shape, strict=True))
+        for axis in numbers.inserted_window_dims:
+            dimensions.insert(axis, (NO_ROLE, 1))
+        x = Value(update.node, tuple(role for role, _ in dimensions))
+        zero = Value(graph.constant(0, x.node.dtype), ())
+        for axis, ((_, size), whole) in enumerate(zip(dimensions, target.aval.shape, strict=True)):
+            low = start if axis == moved else 0
+            if not 0 <= low <= whole - size:
+                raise Refused("it writes out of bounds")
+            x = self._pad(x, zero, axis, (low, size, whole - size - low))
+        total = graph.apply("add", base.node, x.node, dtype=x.node.dtype)
+        return Value(total, shared_roles([base, x], len(dimensions)))
