@@ -20,6 +20,8 @@ from coda_jax.runtime.implementation import default_implementation
 from coda_jax.runtime.sharding import row_axis
 from coda_jax.stateful import row_logsumexp
 from coda_jax.stream import Stream
+from coda_jax.tuning.search import tune
+from coda_jax.tuning.table import use_tuning
 
 __all__ = [
     "EpilogueError",
@@ -48,4 +50,6 @@ __all__ = [
     "row_logsumexp",
     "scalar",
     "tile",
+    "tune",
+    "use_tuning",
 ]

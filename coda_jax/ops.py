@@ -17,6 +17,7 @@ from coda_jax.chain import chain
 from coda_jax.gemm import gemm
 from coda_jax.operands import Operand, per_column, per_row, repeated, tile
 from coda_jax.runtime.implementation import Implementation
+from coda_jax.runtime.sharding import whole
 from coda_jax.stream import Stream
 
 
@@ -38,7 +39,7 @@ def _norm_weight(name: str, norm: Any, size: int) -> jax.Array:
         raise TypeError(f"{name} must be a coda.RMSNorm or None, got {type(norm).__name__}")
     if not isinstance(norm.eps, int | float) or not norm.eps >= 0:
         raise ValueError(f"{name}.eps must be a Python number, at least 0; got {norm.eps!r}")
-    return checks.shaped(f"{name}.weight", norm.weight, (size,)).astype(jnp.float32)
+    return whole(checks.shaped(f"{name}.weight", norm.weight, (size,))).astype(jnp.float32)
 
 
 def _project(

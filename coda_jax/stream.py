@@ -35,7 +35,7 @@ class Stream:
 
     __slots__ = ("_cached", "_value")
 
-    def __init__(self, value: ArrayLike):
+    def __init__(self, value: ArrayLike) -> None:
         self._value = checks.activation("value", value)
         self._cached = lax.stop_gradient(_mean_square(self._value))
 

@@ -53,16 +53,7 @@ def llama_block(
     settings: _Settings, params: Params, x: coda.Stream, context: Context, remat: bool
 ) -> coda.Stream:
     fused = coda.chain(functools.partial(_block, settings))
-    params = jax.tree.map(_gather_if_vector, params)
     return (jax.checkpoint(fused) if remat else fused)(params, x, context)
-
-
-def _gather_if_vector(array: jax.Array) -> jax.Array:
-    """A norm's weight meets matrices that may be split along their other axis, so it is whole."""
-    sharding = jax.typeof(array).sharding
-    if array.ndim != 1 or not any(sharding.spec):
-        return array
-    return jax.reshard(array, sharding.update(spec=jax.P()))
 
 
 class LlamaBlock(nnx.Module):

@@ -18,6 +18,7 @@ from coda_jax.models.training import run
 from coda_jax.models.training.loop import Diverged
 from coda_jax.models.training.options import DType, Implementation, Options, Schedule
 from coda_jax.models.training.origin import SMALL_PRESETS
+from coda_jax.models.tuning import tune_model
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -126,6 +127,7 @@ def train(
     loss_chunk: Annotated[
         int | None, _option(_DEVICES, "Tokens whose logits a device holds at once.", "all")
     ] = None,
+    tuning: Annotated[Path | None, _option(_DEVICES, "A file made by coda-jax tune.")] = None,
     shard_parameters: Annotated[
         bool,
         _option(_DEVICES, "Split the weights and the optimizer.", False, "--shard-parameters"),
@@ -165,6 +167,20 @@ def train(
     arguments = dict(locals())
     with _errors_as_messages():
         run.train(Options(**arguments))
+
+
+@app.command()
+def tune(
+    model: Annotated[str, typer.Option(help="A preset, a checkpoint, or a config.json.")],
+    output: Annotated[Path, typer.Option(help="The tuning file to write, or to add to.")],
+    batch_size: Annotated[int, typer.Option(min=1, help="Rows of one device's micro-batch.")] = 8,
+    length: Annotated[int, typer.Option(min=1, help="Tokens in a row.")] = 2048,
+    loss_chunk: Annotated[int | None, typer.Option(min=1, help="As for train.")] = None,
+    seconds: Annotated[float, typer.Option(help="Of load for each config.")] = 0.8,
+) -> None:
+    """Measure tile configs for a model's shapes on this GPU. It takes a few minutes."""
+    with _errors_as_messages():
+        tune_model(model, batch_size, length, loss_chunk, output, seconds)
 
 
 @contextlib.contextmanager

@@ -5,16 +5,26 @@ import functools
 import math
 from collections.abc import Iterator
 
-from coda_jax.pallas_kernels.config import GemmConfig, misfit
+from coda_jax.pallas_kernels.config import MAX_ACCUMULATOR, GemmConfig, misfit
 from coda_jax.pallas_kernels.problem import Problem
+from coda_jax.pallas_kernels.schedule import Schedule
 
-Tiling = tuple[int, int, bool]  # tile_m, tile_n, pingpong
-_RESIDENT_BYTES = 12 << 20  # How much of one operand a band tries to keep in L2.
+_MULTIPROCESSORS = 132
+_RESIDENT_BYTES = 16 << 20  # How much of one operand a band tries to keep in L2.
 
-
-def _tilings(problem: Problem) -> Iterator[Tiling]:
-    """Best first."""
-    yield from ((128, 128, True), (64, 256, True), (64, 192, True), (64, 128, True), (64, 64, True))
+# The time for each multiply-add under sustained load, by (tile_m, tile_n, pingpong). The card is
+# limited by power, so this is mostly energy: a larger tile moves fewer bytes for each.
+_RATES = {
+    (128, 128, True): 1.0,
+    (128, 192, True): 0.955,
+    (192, 128, True): 0.975,
+    (128, 128, False): 0.925,
+    (64, 256, False): 0.94,
+    (64, 256, True): 1.04,
+    (64, 192, True): 1.1,
+    (64, 128, True): 1.2,
+    (64, 64, True): 1.6,
+}
 
 
 def stagings(problem: Problem, base: GemmConfig) -> Iterator[GemmConfig]:
@@ -50,20 +60,51 @@ def ordered(problem: Problem, config: GemmConfig) -> GemmConfig:
     """
     sizes = (problem.m, problem.n * problem.ways)
     steps = (config.block_m * config.cluster[0], config.tile_n * config.cluster[1])
-    resident = max(2048, _RESIDENT_BYTES // (sum(problem.ks) * problem.dtype.itemsize))
+    resident = _RESIDENT_BYTES // (sum(problem.ks) * problem.dtype.itemsize)
+    resident = min(max(resident, 2048), 8192)  # Never narrower than one square wave of tiles.
     bands = [math.ceil(size / resident) for size in sizes]
     reads = [sizes[axis] + bands[axis] * sizes[1 - axis] for axis in (0, 1)]
-    axis = 0 if reads[0] < reads[1] else 1
+    axis = 1 if bands[1] == 1 or reads[1] < 0.75 * reads[0] else 0
     band = math.ceil(math.ceil(sizes[axis] / steps[axis]) / bands[axis])
     return dataclasses.replace(config, band_axis=axis, band=band)
+
+
+def cost(problem: Problem, config: GemmConfig) -> float:
+    """An estimate of the time, in arbitrary units, fitted to measurements on an H200."""
+    k, loaded = sum(problem.ks), sum(not tile.repeated for tile in problem.tiles_in)
+    rate = _RATES[config.tile_m, config.tile_n, config.pingpong]
+    if not config.pingpong:  # Nothing hides the epilogue.
+        rate += 100 * max(1, (len(problem.tiles_in) + len(problem.tiles_out)) / problem.ways) / k
+    elif config.tile_m * config.tile_n == MAX_ACCUMULATOR:  # Few registers are left for it.
+        rate += (40 * loaded**2 if config.tile_n == 192 else 50) / k
+    rate *= {2: 1.5, 3: 1.08}.get(config.stages, 1.0)
+    rate *= 1.08 if config.chunk < min(32, problem.group or 32) else 1.0
+    rate *= 1.07 if problem.split_accumulators and config.tile_n == 128 else 1.0
+    # The best multicast is of the weight under ping-pong, and of the larger operand otherwise.
+    best = (1, 2) if not config.pingpong and config.block_m > config.tile_n else (2, 1)
+    rate *= 1.0 if config.cluster == best else 1.06 if config.cluster == (1, 1) else 1.015
+
+    schedule = Schedule(problem, config, _MULTIPROCESSORS)
+    waves = math.ceil(math.prod(schedule.grid) / (_MULTIPROCESSORS // schedule.cluster_size))
+    occupied = waves * _MULTIPROCESSORS * config.block_m * config.tile_n
+    # An idle multiprocessor, or one that multiplies padding, leaves its power to the others.
+    return rate * (0.4 * occupied + 0.6 * problem.m * problem.n * problem.ways)
+
+
+def ranked(problem: Problem) -> list[GemmConfig]:
+    """One config for each tiling and cluster that can run the problem, best first."""
+    if problem.group and (problem.group % 16 or problem.group > 256):
+        return []
+    bases = [
+        GemmConfig(tile_m, tile_n, pingpong=pingpong, cluster=cluster)
+        for tile_m, tile_n, pingpong in _RATES
+        for cluster in ((2, 1), (1, 2), (1, 1))
+    ]
+    configs = [ordered(problem, config) for base in bases if (config := fitted(problem, base))]
+    return sorted(configs, key=functools.partial(cost, problem))
 
 
 @functools.lru_cache(maxsize=1024)
 def choose(problem: Problem) -> GemmConfig | None:
     """A good config, or None if no tile can hold the epilogue."""
-    if problem.group and (problem.group % 16 or problem.group > 256):
-        return None
-    bases = [GemmConfig(m, n, pingpong=pingpong) for m, n, pingpong in _tilings(problem)]
-    configs = [config for base in bases if (config := fitted(problem, base))]
-    best = max(configs, key=lambda config: min(config.stages, 4), default=None)
-    return best and ordered(problem, best)
+    return next(iter(ranked(problem)), None)

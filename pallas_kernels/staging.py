@@ -64,7 +64,9 @@ def _load_vector(ref: Ref, reduced_axis: int) -> jax.Array:
 class TileEpilogue:
     """Make one before a tile's mainloop, which hides its first loads, and `run` it after."""
 
-    def __init__(self, schedule: Schedule, gmem: Globals, staging: Staging, tile: jax.Array):
+    def __init__(
+        self, schedule: Schedule, gmem: Globals, staging: Staging, tile: jax.Array
+    ) -> None:
         self.schedule, self.gmem, self.staging, self.tile = schedule, gmem, staging, tile
         problem, config = schedule.problem, schedule.config
         self.warpgroup = lax.axis_index(WARPGROUP)

@@ -23,7 +23,7 @@ class _Layout(NamedTuple):
 
 
 class _Residuals:
-    def __init__(self, spare: int):
+    def __init__(self, spare: int) -> None:
         self.spare, self.capacity = spare, 0
         self.layouts: list[_Layout] = []
 

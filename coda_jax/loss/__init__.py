@@ -14,7 +14,7 @@ from coda_jax.loss.head import F32, Head, Inputs, LossStats
 from coda_jax.pallas_kernels.kernel import COLUMN_MULTIPLE, ROW_MULTIPLE
 from coda_jax.runtime import implementation as implementations
 from coda_jax.runtime.implementation import Implementation
-from coda_jax.runtime.sharding import Rows, vary_together
+from coda_jax.runtime.sharding import Rows, cast_weight, vary_together
 
 __all__ = ["LossStats", "linear_cross_entropy"]
 
@@ -69,7 +69,7 @@ def linear_cross_entropy(
     options = (soft_cap, label_smoothing, z_loss, return_stats, transposed, implementation)
     head = Head(vocabulary, ignore_index, *options)
     local = functools.partial(_on_device, head, chunk_size, reduction != "none")
-    args, are_rows = (x, w.astype(x.dtype), bias, labels), (True, False, False, True)
+    args, are_rows = (x, cast_weight(w, x.dtype), bias, labels), (True, False, False, True)
     loss, stats = Rows.of(jax.typeof(x)).map(local, args, are_rows, True, check_vma=True)
     if reduction != "none":
         loss = loss.sum()

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from coda_jax.ir.elementwise import OPS
-from coda_jax.ir.graph import Kind, Node
+from coda_jax.ir.graph import FLOAT, Kind, Node, accumulator
 from coda_jax.ir.program import Output, Program
 
 _AXES = (Kind.ROW, Kind.GROUP, Kind.COLUMN)
@@ -60,6 +60,11 @@ class Evaluator:
         width = self.program.group or self.program.columns
         sizes = (self.rows, self.program.columns // width, width)
         return tuple(size if axis in kind else 1 for axis, size in zip(_AXES, sizes, strict=True))
+
+    def accumulate(self, products: Sequence[Product], transposed: bool) -> None:
+        for way in range(len(products[0].weights) if products else 0):
+            terms = [multiply(x, weights[way], transposed, FLOAT) for x, weights in products]
+            self.known[accumulator(way)] = sum(terms[1:], terms[0]).reshape(self.shape(Kind.TILE))
 
     def array(self, node: Node, kind: Kind) -> jax.Array:
         """`node` in the layout of an operand of `kind`."""

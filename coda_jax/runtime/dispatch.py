@@ -6,14 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 
 from coda_jax.ir import graph
-from coda_jax.ir.graph import FLOAT, Kind
+from coda_jax.ir.graph import Kind
 from coda_jax.ir.program import Output, Program
 from coda_jax.pallas_kernels.config import GemmConfig
-from coda_jax.runtime import implementation as implementations
 from coda_jax.runtime import configs, launches, mosaic
+from coda_jax.runtime import implementation as implementations
 from coda_jax.runtime.arrays import Evaluator, Product, multiply
 from coda_jax.runtime.implementation import Implementation
 from coda_jax.runtime.sharding import Rows, vary
@@ -121,10 +120,7 @@ def _run_xla(
             x, weights = products[0]
             return [multiply(x, weights[0], plan.transposed, x.dtype)]
         evaluator = Evaluator(program, count, operands, plan.rows.axes)
-        for way in range(ways if products else 0):
-            terms = [multiply(x, weights[way], plan.transposed, FLOAT) for x, weights in products]
-            total = functools.reduce(jnp.add, terms)
-            evaluator.known[graph.accumulator(way)] = total.reshape(evaluator.shape(Kind.TILE))
+        evaluator.accumulate(products, plan.transposed)
         return [evaluator.output(out) for out in program.outputs]
 
     shape = (count, program.columns * ways, sum(x.shape[1] for x, _ in products))

@@ -113,6 +113,21 @@ class Rows:
         )(*args)
 
 
+def whole(x: jax.Array) -> jax.Array:
+    """`x` on every device, so that it can meet an array that is split along another axis."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+
+
+def cast_weight(w: jax.Array, dtype: Any) -> jax.Array:
+    """`w` in `dtype`, cast where it lies, so that a sharded weight is gathered in that dtype."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if w.dtype == dtype or mesh.explicit_axes or all(mesh.shape[a] == 1 for a in mesh.auto_axes):
+        return w.astype(dtype)
+    # When both passes want the result whole, XLA would otherwise gather the cast's input.
+    return lax.with_sharding_constraint(w.astype(dtype), jax.P(*[jax.P.UNCONSTRAINED] * w.ndim))
+
+
 def vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
     """Types `x` as differing along `axes` of the caller's `shard_map`."""
     missing = axes - jax.typeof(x).manual_axis_type.varying

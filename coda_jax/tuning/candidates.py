@@ -7,17 +7,14 @@ from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.pallas_kernels.problem import Problem
 
-_PINGPONG = ((128, 128), (128, 192), (192, 128), (64, 256))
-_COOPERATIVE = ((64, 256), (128, 128), (128, 192))
+_TILINGS = 6
 
 
-def tilings(problem: Problem, _: GemmConfig) -> Iterator[GemmConfig]:
-    for pingpong, tiles in ((True, _PINGPONG), (False, _COOPERATIVE)):
-        for tile_m, tile_n in tiles:
-            for cluster in ((2, 1), (1, 2)):
-                base = GemmConfig(tile_m, tile_n, pingpong=pingpong, cluster=cluster)
-                if (config := rule.fitted(problem, base)) and config.stages > 2:
-                    yield rule.ordered(problem, config)
+def tilings(problem: Problem, best: GemmConfig) -> Iterator[GemmConfig]:
+    """The rule's runners-up, and the largest tile, which pays only on some shapes."""
+    yield from [c for c in rule.ranked(problem) if c.cluster != (1, 1)][:_TILINGS]
+    if (largest := rule.fitted(problem, GemmConfig(128, 192, pingpong=False))) is not None:
+        yield rule.ordered(problem, largest)
 
 
 def orders(problem: Problem, best: GemmConfig) -> Iterator[GemmConfig]:

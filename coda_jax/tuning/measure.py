@@ -10,14 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from coda_jax.ir.graph import FLOAT
+from coda_jax.ir.graph import FLOAT, Kind
 from coda_jax.ir.program import Program
 from coda_jax.pallas_kernels import kernel
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.pallas_kernels.kernel import Operands
 from coda_jax.pallas_kernels.problem import Problem
 from coda_jax.pallas_kernels.schedule import Schedule
-from coda_jax.runtime.implementation import Implementation, multiprocessors
+from coda_jax.runtime.arrays import Evaluator, Product
+from coda_jax.runtime.implementation import multiprocessors
 from coda_jax.runtime.partition import partition
 
 _AGREEMENT = 1e-3  # Configs differ only in the order of float32 sums.
@@ -67,8 +68,8 @@ class Bench:
         program: Program,
         problem: Problem,
         trusted: GemmConfig,
-        implementation: Implementation = "mosaic",
-    ):
+        implementation: Any = "mosaic",
+    ) -> None:
         self.program, self.problem, self.implementation = program, problem, implementation
         self.operands = random_operands(program, problem)
         self.trusted, self.calls = trusted, {trusted: self._compile(trusted)}
@@ -82,6 +83,24 @@ class Bench:
             interpret=self.implementation == "interpret",
         )
         return functools.partial(jax.jit(launch).lower(self.operands).compile(), self.operands)
+
+    def unfused(self) -> Callable[[], Any]:
+        """The same work as the XLA path does it: a library GEMM, then the epilogue."""
+        problem, epilogue = self.problem, partition(self.program)
+
+        def compute(operands: Operands) -> Any:
+            evaluator = Evaluator(self.program, problem.m, {}, ())
+            products = [Product(a, tuple(b)) for a, b in zip(operands.a, operands.b, strict=True)]
+            evaluator.accumulate(products, problem.transposed)
+            nodes = (*epilogue.tiles, *epilogue.rows, *epilogue.columns)
+            for node, array in zip(nodes, jax.tree.leaves(operands[2:]), strict=True):
+                kind = node.kind | (Kind.ROW if node in epilogue.rows else Kind.GROUP)
+                shape = evaluator.shape(node.kind if node.is_tile else kind)
+                evaluator.known[node] = array.reshape(shape).astype(node.dtype)
+            return [*map(evaluator.output, epilogue.stores), *map(evaluator, epilogue.reduced)]
+
+        jitted = jax.jit(compute, compiler_options={"xla_gpu_enable_triton_gemm": False})
+        return functools.partial(jitted.lower(self.operands).compile(), self.operands)
 
     def compile(self, configs: Iterable[GemmConfig]) -> None:
         new = [config for config in dict.fromkeys(configs) if config not in self.calls]

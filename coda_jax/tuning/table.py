@@ -1,4 +1,4 @@
-"""Tuning files: measured configs by problem. One ships with the package; users may add their own."""
+"""Tuning files: measured configs by problem. One ships; users may add their own."""
 
 import contextlib
 import dataclasses

@@ -77,6 +77,7 @@ class Options:
     accumulate: int = 1
     remat: bool = False
     loss_chunk: int | None = None
+    tuning: Path | None = None
     shard_parameters: bool = False
     coordinator: str | None = None
     num_processes: int | None = None

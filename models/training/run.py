@@ -15,7 +15,13 @@ from coda_jax.models.training.loop import Loop
 from coda_jax.models.training.network import Network
 from coda_jax.models.training.optimizer import make_optimizer
 from coda_jax.models.training.options import Options, Recipe, make_recipe
-from coda_jax.models.training.origin import Origin, find_origin, find_tokenizer, fit
+from coda_jax.models.training.origin import (
+    Origin,
+    find_origin,
+    find_tokenizer,
+    fit,
+    reading_checkpoint,
+)
 from coda_jax.models.training.placement import Placement
 from coda_jax.models.training.report import Report
 from coda_jax.models.training.settings import check_processes_agree, check_resume, make_settings
@@ -36,6 +42,9 @@ def train(options: Options, devices: Sequence[jax.Device] | None = None) -> Trai
     report.fact("tokenizer", tokenizer_name)
 
     with contextlib.ExitStack() as stack:
+        if options.tuning:
+            with reading_checkpoint():
+                stack.enter_context(coda.use_tuning(options.tuning))
         if options.output:
             stack.enter_context(output.claim(options.output, lock=is_first))
         # Before the processes join, so that none waits at a barrier while a corpus is tokenized.
@@ -120,6 +129,8 @@ def _implementation(options: Options, recipe: Recipe, placement: Placement) -> s
             "--implementation mosaic needs a Hopper GPU and --dtype bfloat16. "
             f"This run has {placement.devices[0].device_kind} and {recipe.dtype}."
         )
+    if options.tuning and (options.implementation == "xla" or not possible):
+        raise InputError("--tuning configures the fused kernels, and this run does not use them.")
     if options.implementation == "xla":
         return "xla (as requested)"
     if possible:

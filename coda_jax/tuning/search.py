@@ -1,0 +1,73 @@
+"""`tune`: measures the kernels of a function, and saves the best configs."""
+
+import os
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+from coda_jax.explain import explain
+from coda_jax.pallas_kernels import rule
+from coda_jax.pallas_kernels.config import GemmConfig
+from coda_jax.runtime import implementation
+from coda_jax.runtime.mosaic import KERNELS
+from coda_jax.tuning import candidates, measure, table
+
+_MARGIN = 0.995  # A challenger must win by more than the noise.
+
+
+def search(bench: measure.Bench, seconds: float) -> tuple[table.Choice, dict[Any, float]]:
+    """The fastest choice, and the last round's times: the rule's, the best config's and XLA's."""
+    best: GemmConfig = bench.trusted
+    for propose in candidates.ROUNDS:
+        configs = list(dict.fromkeys([best, *propose(bench.problem, best)]))
+        bench.compile(configs)
+        times = measure.race(bench.checked(configs), seconds)
+        winner = min(times, key=times.__getitem__)
+        best = winner if times[winner] < _MARGIN * times[best] else best
+    finalists: dict[Any, Any] = {**bench.checked([bench.trusted, best]), None: bench.unfused()}
+    final = measure.race(finalists, 2 * seconds)
+    return min(final, key=final.__getitem__), final
+
+
+def tune(
+    fn: Callable[..., Any],
+    *args: Any,
+    path: str | os.PathLike[str],
+    seconds: float = 0.8,
+    report: Callable[[str], None] = print,
+) -> None:
+    """Times the kernels of `fn(*args)` and of its gradient, and saves the best configs in `path`.
+
+    Each config is checked against the default one before it is timed. `use_tuning` reads the file.
+    It is written after each kernel, and what it holds for other shapes is kept.
+
+    Args:
+      fn: A function that calls coda_jax's ops, such as a loss. It is only traced.
+      *args: Trees of arrays or of `jax.ShapeDtypeStruct`, as one device sees them.
+      path: The tuning file.
+      seconds: The load for each config. Less than about 0.5 ranks them by chance.
+      report: Gets a line for each kernel.
+    """
+    if not seconds > 0:
+        raise ValueError(f"seconds must be above 0, got {seconds}")
+    choices = table.read(path) if pathlib.Path(path).exists() else {}
+    if (device := implementation.hopper()) is None:
+        raise RuntimeError("tuning needs a Hopper GPU, and JAX's default device is not one")
+    found = explain(fn, *args)
+    launches = [launch for launch in found.forward + found.backward if launch.config]
+    kernels = {table.key(KERNELS[launch.name][1]): launch for launch in launches}
+    if not kernels:
+        raise ValueError("fn launches no kernel: are its activations bfloat16 or float16?")
+    table.write(path, choices, device.device_kind)  # Fails now if it cannot be written.
+
+    for key, launch in kernels.items():
+        program, problem = KERNELS[launch.name]
+        default = rule.choose(problem)
+        assert default is not None
+        bench = measure.Bench(program, problem, default, launch.implementation)
+        choices[key], times = search(bench, seconds)
+        table.write(path, choices, device.device_kind)
+        report(
+            f"{launch.name}: {1e6 * times[choices[key]]:.0f} us with {choices[key] or 'XLA'}; "
+            f"the rule {1e6 * times[default]:.0f} us, XLA {1e6 * times[None]:.0f} us"
+        )

@@ -1,0 +1,159 @@
+"""Tuning files, the rule, and the tuner."""
+
+import json
+import pathlib
+import types
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+import coda_jax as coda
+from coda_jax.models.cli import app
+from coda_jax.pallas_kernels import rule
+from coda_jax.pallas_kernels.config import misfit
+from coda_jax.pallas_kernels.problem import Problem, Reduction, TileIn, TileOut
+from coda_jax.runtime import implementation
+from coda_jax.runtime.mosaic import KERNELS
+from coda_jax.tuning import candidates, measure, table
+from tests.harness import BF16, F32, normal, weight
+from tests.numerics import assert_close
+
+FORMAT_1 = pathlib.Path(__file__).with_name("format-1.json")
+
+
+def layer(x, w, implementation="mosaic"):
+    return coda.gemm(x, w, jnp.tanh, implementation=implementation)
+
+
+def launch(fn, rows=64):
+    return coda.explain(fn, normal(rows, 64), weight(64, 128)).forward[0]
+
+
+@pytest.fixture
+def pretend_hopper(monkeypatch):
+    device = types.SimpleNamespace(core_count=132, device_kind="a test")
+    monkeypatch.setattr(implementation, "hopper", lambda: device)
+    yield
+    jax.clear_caches()
+
+
+def test_a_version_1_file_reaches_a_function_that_was_already_traced():
+    jitted = jax.jit(layer)
+    assert launch(jitted).reason == "rule"
+    with coda.use_tuning(FORMAT_1):
+        found = launch(jitted)
+    assert found.reason == "tuning file"
+    assert found.config == coda.GemmConfig(64, 128, 3, False, (1, 2), 0, 3, 32, 1, 3, True)
+    assert launch(jitted).reason == "rule"
+
+
+def test_where_xla_measured_faster_only_the_automatic_choice_uses_it(pretend_hopper):
+    with coda.use_tuning(FORMAT_1):
+        with pytest.warns(UserWarning, match="cuBLAS and XLA as faster"):
+            assert launch(lambda x, w: layer(x, w, None), rows=8).implementation == "xla"
+        assert launch(layer, rows=8).implementation == "mosaic"
+
+
+def test_the_automatic_choice_warns_once_and_says_why(pretend_hopper, recwarn):
+    implementation.warn_of_xla.cache_clear()
+    for rows in (4, 8):
+        coda.explain(lambda x, w: layer(x, w, None), normal(rows, 64, dtype=F32), weight(64, 128))
+    assert [str(w.message) for w in recwarn] == [
+        "coda_jax uses XLA, not its kernel: x must be bfloat16 or float16, and is float32"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "JSONDecodeError"),
+        ('{"format": 2, "configs": {}}', "format 2, and this release reads 1"),
+        ('{"format": 1, "configs": {"a": {"cluster": [1, 1], "tiles": 3}}}', "tiles"),
+        ('{"format": 1, "configs": {"a": {"cluster": [1, 1], "stages": 0}}}', "stages must"),
+    ],
+)
+def test_a_bad_file_is_refused_and_left_alone(tmp_path, text, message):
+    (path := tmp_path / "tuning.json").write_text(text)
+    for use in (lambda: coda.use_tuning(path), lambda: coda.tune(layer, path=path)):
+        with pytest.raises(ValueError, match=f"tuning.json is not a usable.*{message}"):
+            use()
+    assert path.read_text() == text
+
+
+DTYPES = st.sampled_from([np.dtype(BF16), np.dtype(F32)])
+
+
+@hypothesis.settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@hypothesis.given(
+    st.builds(
+        Problem,
+        m=st.integers(1, 10**6),
+        n=st.integers(1, 3 * 10**5),
+        ks=st.tuples(st.integers(1, 10**5)),
+        dtype=st.just(np.dtype(BF16)),
+        transposed=st.booleans(),
+        ways=st.sampled_from([1, 2]),
+        tiles_in=st.lists(st.builds(TileIn, DTYPES, st.just(False)), max_size=8).map(tuple),
+        tiles_out=st.lists(st.builds(TileOut, DTYPES, st.none()), max_size=8).map(tuple),
+        reductions=st.sampled_from([(), (Reduction("sum", 0),)]),
+    )
+)
+def test_the_rule_and_the_tuner_propose_only_configs_that_fit(problem):
+    best = rule.choose(problem)
+    proposed = [config for propose in candidates.ROUNDS for config in propose(problem, best)]
+    assert all(misfit(problem, config) is None for config in [best, *proposed])
+
+
+def scaled(x, w, implementation):
+    def epilogue(z, r, b):
+        return jnp.tanh(z * r + b), z.sum(1)
+
+    operands = coda.per_row(x[:, 0]), coda.per_column(w[0])
+    return coda.gemm(x, w, epilogue, *operands, implementation=implementation)
+
+
+def test_tuning_adds_the_fastest_config_to_a_file(pretend_hopper, tmp_path, monkeypatch):
+    fast = coda.GemmConfig(64, 64, 2, cluster=(1, 1), band=5)
+    monkeypatch.setattr(candidates, "ROUNDS", [lambda *_: [fast]])
+    monkeypatch.setattr(measure, "race", lambda calls, _: {c: 2 - (c == fast) for c in calls})
+    (path := tmp_path / "tuning.json").write_bytes(FORMAT_1.read_bytes())
+    with jax.default_device(jax.devices("cpu")[0]):
+        coda.tune(
+            lambda x, w: scaled(x, w, "interpret"), normal(16, 64), weight(64, 128), path=path
+        )
+    assert table.read(FORMAT_1).items() < table.read(path).items()
+    with coda.use_tuning(path):
+        assert launch(lambda x, w: scaled(x, w, "mosaic"), rows=16).config == fast
+
+
+def test_a_config_that_disagrees_stops_the_tuner():
+    program, problem = KERNELS[launch(lambda x, w: scaled(x, w, "interpret"), rows=16).name]
+    with jax.default_device(jax.devices("cpu")[0]):
+        bench = measure.Bench(program, problem, rule.choose(problem), "interpret")
+        tiles, sums = bench.calls[bench.trusted]()
+        unfused = bench.unfused()()
+        assert_close([tiles[0], sums[0]], [unfused[0], unfused[-1].ravel()], 1e-3)
+        bench.calls["wrong"] = lambda: (tiles, [sums[0] * 1.01])
+        with pytest.raises(RuntimeError, match=r"wrong is off by 0\.01"):
+            bench.checked(["wrong"])
+
+
+def test_without_a_hopper_gpu_the_command_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(implementation, "hopper", lambda: None)
+    result = CliRunner().invoke(app, ["tune", "--model", "tiny", "--output", str(tmp_path / "t")])
+    assert result.exit_code == 2
+    assert "needs a Hopper GPU" in result.output
+
+
+@pytest.mark.gpu
+def test_tuning_on_the_gpu(tmp_path):
+    path, args = tmp_path / "tuning.json", (normal(512, 256), weight(256, 512))
+    coda.tune(layer, *args, path=path, seconds=0.01)
+    assert len(json.loads(path.read_text())["configs"]) == 1
+    with coda.use_tuning(path):
+        assert_close(layer(*args), layer(*args, "xla"), 1e-3)
