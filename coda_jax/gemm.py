@@ -166,7 +166,8 @@ def _check_options(
 def _operands(
     operands: Sequence[Operand], rows: tuple[int, ...], layout: Program
 ) -> tuple[list[graph.Node], list[jax.Array]]:
-    leaves, arrays = [], []
+    leaves: list[graph.Node] = []
+    arrays: list[jax.Array] = []
     for i, operand in enumerate(operands):
         if not isinstance(operand, Operand):
             raise TypeError(

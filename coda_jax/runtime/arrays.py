@@ -1,7 +1,7 @@
 """Evaluates a graph on whole arrays: the XLA path, and the vector work around a kernel."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,11 +10,16 @@ import numpy as np
 from jax import lax
 
 from coda_jax.ir.elementwise import OPS
-from coda_jax.ir.graph import FLOAT, Kind, Node, accumulator
+from coda_jax.ir.graph import FLOAT, FULL, Kind, Node, accumulator
 from coda_jax.ir.program import Output, Program
 
 _AXES = (Kind.ROW, Kind.GROUP, Kind.COLUMN)
-_REDUCE = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min, "logsumexp": jax.nn.logsumexp}
+_REDUCE: dict[str, Callable[..., jax.Array]] = {
+    "sum": jnp.sum,
+    "max": jnp.max,
+    "min": jnp.min,
+    "logsumexp": jax.nn.logsumexp,
+}
 _ACROSS_DEVICES = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}
 
 
@@ -67,9 +72,12 @@ class Evaluator:
             self.known[accumulator(way)] = sum(terms[1:], terms[0]).reshape(self.shape(Kind.TILE))
 
     def array(self, node: Node, kind: Kind) -> jax.Array:
-        """`node` in the layout of an operand of `kind`."""
+        """`node` in the layout of an operand of `kind`. Zeros fill up a slice of a group."""
         rows = (self.rows,) if Kind.ROW in kind else ()
-        spread = jnp.broadcast_to(self(node), self.shape(kind))
+        x, shape = self(node), self.shape(kind)
+        if node.width != FULL:
+            x = jnp.pad(x, ((0, 0), (0, 0), (0, shape[2] - node.width)))
+        spread = jnp.broadcast_to(x, shape)
         return (
             spread.reshape(*rows, *self.program.trailing_shape(kind)) if kind else spread[0, 0, 0]
         )
@@ -99,7 +107,7 @@ class Evaluator:
             case "column_index":
                 return lax.iota(node.dtype, self.program.columns).reshape(self.shape(node.kind))
             case "slice":
-                return lax.slice_in_dim(args[0], *node.params, axis=2)
+                return lax.slice_in_dim(args[0], node.params[0], node.params[1], axis=2)
             case "concatenate":
                 return _concatenate(args, node.params, self.shape(node.kind)[:2])
             case "reduce":

@@ -68,6 +68,7 @@ class KernelEpilogue:
                 x = fragment.row_vector(self.rows.index(node))
             elif node in self.columns:
                 x = fragment.column_vector(self.columns.index(node))
+                x = x if node.width == FULL else lax.slice(x, (0, 0), (rows, node.width))
             else:
                 return compute(node, [value(arg) for arg in node.args])
             return x != 0 if node.dtype == BOOL else x.astype(node.dtype)

@@ -155,10 +155,9 @@ def test_values_and_gradients(implementation, pack):
         pairs = {name: (jax.vjp(fn, x), g.astype(F32)) for (name, fn), x, g in rows}
         return {name: (y, *pullback(g)) for name, ((y, pullback), g) in pairs.items()}
 
-    args, cpu = jax.device_get(inputs(pack)), jax.devices("cpu")[0]
-    with jax.default_device(jax.devices()[0] if implementation == "mosaic" else cpu):
-        y, dt = harness.run(functools.partial(through_kernels, pack), implementation, *args)
-    with jax.default_device(cpu):  # XLA on a GPU may skip a rounding.
+    args = jax.device_get(inputs(pack))
+    y, dt = harness.run(functools.partial(through_kernels, pack), implementation, *args)
+    with jax.default_device(jax.devices("cpu")[0]):  # XLA on a GPU may skip a rounding.
         expected = jax.jit(plain)(*args)
     found = dict(zip(PACKS[pack], zip(np.asarray(y), np.asarray(dt), strict=True), strict=True))
     assert_close(found, expected, TOLERANCE[F32])

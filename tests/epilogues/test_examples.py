@@ -2,6 +2,7 @@
 
 import functools
 import pathlib
+import re
 import runpy
 import sys
 
@@ -38,6 +39,14 @@ def test_interpreted(name):
         return example["fused"](*args, implementation=implementation)
 
     check(fused, example["plain"], "interpret", *example["inputs"](rows=21, d=32))
+
+
+def test_the_guide(capsys):
+    guide = (FOLDER.parent / "docs" / "epilogues.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)), {})
+    printed = capsys.readouterr().out
+    shown = re.search(r"```text\n(.*?)```", guide, re.DOTALL)[1]
+    assert all(piece.strip(" )") in printed for piece in re.split(r"…|\n", shown))
 
 
 def test_a_script_fails_on_a_wrong_gradient(monkeypatch):

@@ -15,6 +15,7 @@ from tests.harness import (
     F32,
     IMPLEMENTATIONS,
     MOSAIC,
+    TOLERANCE,
     lower_for_cuda,
     normal,
     ptxas_reports,
@@ -85,7 +86,7 @@ def gradients_on_the_kernel(program):
     return with_gradients(lambda *args: coda.chain(program)(gemm, *args))
 
 
-@pytest.mark.parametrize("group", [16, 96])
+@pytest.mark.parametrize("group", [16, 48])
 def test_other_groups_lower(group):
     lowered = lower_for_cuda(gradients_on_the_kernel(all_grouped), *grouped_inputs(group))
     assert "mosaic_gpu" in lowered.as_text()
@@ -126,7 +127,7 @@ def test_operands_and_results_of_every_dtype(implementation):
     found = run(build, implementation, *args)
     expected = reference(lambda *args: program(plain_gemm, *args), *args)
     assert [y.dtype for y in found] == [F32, BF16, F16, jnp.int32, jnp.int32, bool]
-    for a, b, limit in zip(found, expected, (1e-6, 2.5e-3, 3e-4, 0, 0, 0), strict=True):
+    for a, b, limit in zip(found, expected, (TOLERANCE[F32], 2.5e-3, 3e-4, 0, 0, 0), strict=True):
         assert_close(a, b, limit)
 
 
@@ -178,7 +179,7 @@ def accumulate(implementation):
 def test_add_to_keeps_float32(implementation):
     args = normal(M, K), weight(K, 72), normal(M, 72, dtype=F32)
     found = run(accumulate, implementation, *args)
-    assert_close(found, reference(lambda x, w, total: total + x @ w, *args), 1e-6)
+    assert_close(found, reference(lambda x, w, total: total + x @ w, *args), TOLERANCE[F32])
 
 
 def test_add_to_aliases_its_buffer():

@@ -10,7 +10,7 @@ from jax import lax
 
 import coda_jax as coda
 from tests.epilogues.plain import check
-from tests.harness import BF16, F32, IMPLEMENTATIONS, MOSAIC, normal, weight
+from tests.harness import BF16, F32, IMPLEMENTATIONS, normal, weight
 
 M, K, N = 48, 32, 64
 everywhere = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
@@ -109,7 +109,7 @@ def test_a_maximum_that_is_stored_rounded():
     check(one_stage(epilogue, coda.tile), "xla", x, w, weight(N, K), normal(M, N, scale=0.2) + 0.1)
 
 
-@pytest.mark.parametrize("implementation", ["xla", MOSAIC])
+@everywhere
 def test_a_maximum_is_found_again_in_part_of_a_group(implementation):
     def epilogue(z, table):
         half = jnp.tanh(z[:, 16:])
