@@ -61,12 +61,15 @@ def _opened(jaxpr: Any) -> Any:
     A weight's cast is then pulled back last, so its gradient may wait for a recomputed input.
     """
     computed: set[int] = set()
-    early, late = [], []
+    early: list[Any] = []
+    late: list[Any] = []
     for eqn in jaxpr.eqns:
         is_late = eqn.primitive is stage_p or any(id(atom) in computed for atom in eqn.invars)
         if is_late or eqn.effects:
             computed.update(map(id, eqn.outvars))
-        (late if is_late or eqn.effects else early).append(eqn)
+            late.append(eqn)
+        else:
+            early.append(eqn)
     info = core.DebugInfo("chain", "chain", None, None)
     return core.Jaxpr([], jaxpr.constvars, jaxpr.outvars, early + late, jaxpr.effects, info)
 

@@ -12,5 +12,8 @@ Ref = Any  # Pallas has no public type for a reference or a view of one.
 def swizzled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     """A buffer with the widest swizzle that divides its rows."""
     swizzle = math.gcd(128, shape[-1] * dtype.itemsize)
-    tiling = plgpu.TilingTransform((8, swizzle // dtype.itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+    transforms = (
+        plgpu.TilingTransform((8, swizzle // dtype.itemsize)),  # type: ignore[abstract]
+        plgpu.SwizzleTransform(swizzle),  # type: ignore[abstract]
+    )
+    return plgpu.SMEM(shape, dtype, transforms=transforms)

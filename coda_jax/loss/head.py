@@ -215,9 +215,10 @@ class Head:
             if self._smoothing_is_uniform:
                 dx -= smoothing * self._mean_column(w)[None]
         if wanted.w:
-            pair = (p, (scale * x.astype(F32)).astype(p.dtype))
+            scaled = (scale * x.astype(F32)).astype(p.dtype)
             dw = lax.dot_general(
-                *(pair if self.transposed else pair[::-1]),
+                p if self.transposed else scaled,
+                scaled if self.transposed else p,
                 (((0,), (0,)), ((), ())),
                 preferred_element_type=p.dtype if p.dtype == w_dtype else F32,
             )

@@ -52,6 +52,7 @@ def plain(head: Head, chunks: int, summed: bool, inputs: Inputs, labels: jax.Arr
 
 def fused(head: Head, chunks: int, summed: bool, inputs: Inputs, labels: jax.Array) -> Any:
     """`plain`, with gradients that make no pass over the logits."""
+    tree: Any
     arrays, tree = jax.tree.flatten((inputs, labels))
 
     def forward(arrays: Sequence[Any], perturbed: Sequence[bool]) -> tuple[Any, Any]:

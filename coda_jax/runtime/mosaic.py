@@ -125,7 +125,8 @@ def _jitted(owner: Kernel, schedule: Schedule, reason: str) -> Any:
     describe = functools.partial(program.describe, rows=task.m)
     loads = [describe(n.kind, t.dtype) for n, t in zip(epilogue.tiles, task.tiles_in, strict=True)]
     loads += [describe(node.kind, node.dtype) for node in (*epilogue.rows, *epilogue.columns)]
-    stores = [describe(out.kind, out.dtype) for out in (*epilogue.stores, *epilogue.reduced)]
+    stores = [describe(out.kind, out.dtype) for out in epilogue.stores]
+    stores += [describe(node.kind, node.dtype) for node in epilogue.reduced]
     launch = launches.Launch(
         name, owner.implementation, shape, tuple(loads), tuple(stores), schedule.config, reason
     )
