@@ -79,6 +79,14 @@ def _stage(
     return results, Record(saved, active, pullback)
 
 
+def _hold_back_weights(stages: Sequence[Any], values: dict[Any, Any]) -> None:
+    """Ties a chain's weights to its first input, or XLA would gather every layer's at the start."""
+    weights = [w for eqn in stages for w in eqn.params["stage"].split(eqn.invars)[1]]
+    atoms = [atom for atom in (stages[0].invars[0], *weights) if not isinstance(atom, core.Literal)]
+    tied = [var for var in dict.fromkeys(atoms) if var in values]
+    values.update(zip(tied, jax.lax.optimization_barrier([values[v] for v in tied]), strict=True))
+
+
 def forward(
     jaxpr: Any, inputs: Sequence[Any], perturbed: Sequence[bool]
 ) -> tuple[list[Any], list[Record | None]]:
@@ -97,7 +105,10 @@ def forward(
         return not isinstance(atom, core.Literal) and atom in variables
 
     records: list[Record | None] = []
+    stages = [eqn for eqn in jaxpr.eqns if eqn.primitive is stage_p]
     for eqn in jaxpr.eqns:
+        if stages and eqn is stages[0] and eqn.params["stage"].rows.axes:
+            _hold_back_weights(stages, values)
         args, record = [read(atom) for atom in eqn.invars], None
         active = tuple(among(atom, reached) for atom in eqn.invars)
         floats = [var for var in eqn.outvars if jnp.issubdtype(var.aval.dtype, jnp.inexact)]

@@ -101,3 +101,6 @@ def test_the_sharded_step_moves_only_weights_and_gathers_them_in_bfloat16(axis_t
     assert {dtype for dtype, _ in gathered} == {"bf16"}
     # Each pass gathers a layer's three MLP weights for itself, so that none is kept in between.
     assert gathered.count(("bf16", 4096 * 14336)) == 2 * 2 * 3
+    schedule = text[text.index("\nENTRY") :]
+    before_attention = collectives(schedule[: schedule.index("fmhaSoftmax")], "all-gather")
+    assert before_attention.count(("bf16", 4096 * 14336)) <= 3, "two layers are gathered at once"
