@@ -61,6 +61,13 @@ def _load_vector(ref: Ref, reduced_axis: int) -> jax.Array:
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(reduced_axis), optimized=False)
 
 
+def _store_vector(ref: Ref, value: jax.Array) -> None:
+    if store := getattr(plgpu, "store", None):
+        store(ref, value, optimized=False)  # JAX 0.12 otherwise insists on whole cache lines.
+    else:
+        ref[...] = value
+
+
 class TileEpilogue:
     """Make one before a tile's mainloop, which hides its first loads, and `run` it after."""
 
@@ -143,7 +150,7 @@ class TileEpilogue:
         else:
             return state
         for ref, value in zip(self.gmem.partials[i], state, strict=True):
-            ref[where] = value
+            _store_vector(ref.at[where], value)
         return None
 
     def run(self, epilogue: Epilogue, accumulators: Sequence[jax.Array]) -> None:

@@ -35,6 +35,15 @@ def _users_line(eqn: Any) -> str:
     return "an unknown line"
 
 
+def _is_gaussian(eqn: Any) -> bool:
+    """Whether it is the `exp(-x²)` in the derivative of `erf`, which JAX 0.12 writes on bits."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    inner = eqn.params["call_jaxpr"].jaxpr
+    on_bits = any(step.primitive.name == "bitcast_convert_type" for step in inner.eqns)
+    return on_bits and inner.debug_info.func_name == "exp_neg_sq"
+
+
 class Importer(Slicing):
     """Reads jaxprs traced at `width` columns. Each of `ones` is a symbolic size that is 1.
 
@@ -98,6 +107,9 @@ class Importer(Slicing):
         is_logsumexp = name == "jit" and eqn.params["name"] == ROW_LOGSUMEXP
         if is_logsumexp and not self.grouped and Kind.COLUMN in args[0].node.kind:
             return [self._reduce("logsumexp", args[0], (1,), eqn.invars[0].aval)]
+        if _is_gaussian(eqn):
+            exponent = graph.apply("neg", graph.apply("square", args[0].node))
+            return [Value(graph.apply("exp", exponent), args[0].roles)]
         if name in _CALLS:
             return self.read(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args, line)
         if name in _IDENTITIES:

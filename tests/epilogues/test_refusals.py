@@ -41,7 +41,7 @@ REFUSED = [
     (lambda z: z.argmax(0), None, "`argmax`.*whole rows"),
     (lambda z: z.astype(jnp.int8), None, "`convert_element_type`.*int8"),
     (lambda z: z.astype(jnp.float8_e4m3fn).astype(F32), None, "float8_e4m3fn"),
-    (lambda z: jnp.abs(z * 1j), None, "complex64"),
+    (lambda z: z.astype(jnp.complex64), None, "complex64"),
 ]
 
 
