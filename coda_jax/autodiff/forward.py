@@ -13,6 +13,7 @@ from coda_jax.autodiff.pullback import Pullback
 from coda_jax.autodiff.saving import result_key
 from coda_jax.autodiff.stage import Stage, stage_p, statistic_p
 from coda_jax.ir.graph import Kind
+from coda_jax.runtime.sharding import left_sharded
 
 
 @jax.tree_util.register_dataclass
@@ -84,7 +85,8 @@ def _hold_back_weights(stages: Sequence[Any], values: dict[Any, Any]) -> None:
     weights = [w for eqn in stages for w in eqn.params["stage"].split(eqn.invars)[1]]
     atoms = [atom for atom in (stages[0].invars[0], *weights) if not isinstance(atom, core.Literal)]
     tied = [var for var in dict.fromkeys(atoms) if var in values]
-    values.update(zip(tied, jax.lax.optimization_barrier([values[v] for v in tied]), strict=True))
+    held = jax.lax.optimization_barrier([values[var] for var in tied])
+    values.update(zip(tied, map(left_sharded, held), strict=True))
 
 
 def forward(

@@ -119,13 +119,17 @@ def whole(x: jax.Array) -> jax.Array:
     return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
 
+def left_sharded(w: jax.Array) -> jax.Array:
+    """Under Auto axes, stops XLA from gathering `w` earlier than its users ask for it whole."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.explicit_axes or all(mesh.shape[axis] == 1 for axis in mesh.auto_axes):
+        return w
+    return lax.with_sharding_constraint(w, jax.P(*[jax.P.UNCONSTRAINED] * w.ndim))
+
+
 def cast_weight(w: jax.Array, dtype: Any) -> jax.Array:
     """`w` in `dtype`, cast where it lies, so that a sharded weight is gathered in that dtype."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if w.dtype == dtype or mesh.explicit_axes or all(mesh.shape[a] == 1 for a in mesh.auto_axes):
-        return w.astype(dtype)
-    # When both passes want the result whole, XLA would otherwise gather the cast's input.
-    return lax.with_sharding_constraint(w.astype(dtype), jax.P(*[jax.P.UNCONSTRAINED] * w.ndim))
+    return w if w.dtype == dtype else left_sharded(w.astype(dtype))
 
 
 def vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
