@@ -74,9 +74,9 @@ def cost(problem: Problem, config: GemmConfig) -> float:
     k, loaded = sum(problem.ks), sum(not tile.repeated for tile in problem.tiles_in)
     rate = _RATES[config.tile_m, config.tile_n, config.pingpong]
     if not config.pingpong:  # Nothing hides the epilogue.
-        rate += 100 * max(1, (len(problem.tiles_in) + len(problem.tiles_out)) / problem.ways) / k
+        rate += 100 * max(1, len(problem.tiles_in) + len(problem.tiles_out)) / k
     elif config.tile_m * config.tile_n == MAX_ACCUMULATOR:  # Few registers are left for it.
-        rate += (40 * loaded**2 if config.tile_n == 192 else 50) / k
+        rate += (40 * loaded**2 if config.tile_n == 192 else max(50, 20 * loaded**2)) / k
     rate *= {2: 1.5, 3: 1.08}.get(config.stages, 1.0)
     rate *= 1.08 if config.chunk < min(32, problem.group or 32) else 1.0
     rate *= 1.07 if problem.split_accumulators and config.tile_n == 128 else 1.0

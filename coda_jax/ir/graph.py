@@ -183,6 +183,11 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) 
     return list(seen)
 
 
+def with_args(node: Node, args: Sequence[Node]) -> Node:
+    """`node`'s operation on other arguments of the same kinds."""
+    return _intern(node.op, args, node.params, node.dtype, node.kind, node.width)
+
+
 def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """`roots`, with nodes replaced by others of their kind."""
     new: dict[Node, Node] = {}
@@ -190,6 +195,5 @@ def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list
         if node in replacements:
             new[node] = replacements[node]
         else:
-            args = [new[arg] for arg in node.args]
-            new[node] = _intern(node.op, args, node.params, node.dtype, node.kind, node.width)
+            new[node] = with_args(node, [new[arg] for arg in node.args])
     return [new[root] for root in roots]

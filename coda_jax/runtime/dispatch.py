@@ -23,7 +23,7 @@ class Plan:
     """Everything static about a launch.
 
     Attributes:
-      library_gemm: If there is no epilogue to fuse, leave the product to cuBLAS.
+      library_gemm: With no epilogue to fuse, use cuBLAS even if the kernel was asked for.
     """
 
     program: Program
@@ -88,7 +88,7 @@ def _run_local(
     implementation, reason = plan.implementation, "asked for"
     if not products:
         implementation, reason = "xla", "no GEMM to fuse with"
-    elif plan.library_gemm and _is_plain(plan.program, products):
+    elif (plan.library_gemm or implementation is None) and _is_plain(plan.program, products):
         implementation, reason = "xla", "no epilogue"
     elif implementation is None:
         implementation = implementations.default_implementation(products[0].x.dtype)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from coda_jax.ir import graph
+from coda_jax.ir.cheapen import cheapen
 from coda_jax.ir.elementwise import OPS
 from coda_jax.ir.graph import BOOL, FLOAT, FULL, Kind, Node
 from coda_jax.ir.program import Output, Program
@@ -92,12 +93,14 @@ class KernelEpilogue:
             return OPS[node.op].kernel(*args, *node.params)
 
         def term(node: Node) -> jax.Array:
-            x = value(node.args[0])
+            x = value(cheap[node.args[0]])
             if node.width == FULL:
                 return x
             return jnp.concatenate([x, jnp.zeros((rows, full - node.width), x.dtype)], axis=1)
 
-        stored = [spread(value(out.node), full) for out in self.stores]
+        roots = [out.node for out in self.stores] + [node.args[0] for node in self.reduced]
+        cheap = dict(zip(roots, cheapen(roots, _is_loaded), strict=True))
+        stored = [spread(value(cheap[out.node]), full) for out in self.stores]
         return stored, [term(node) for node in self.reduced]
 
 

@@ -1,0 +1,72 @@
+"""Rewrites a tile's arithmetic into fewer instructions, just before it becomes a kernel.
+
+Under ping-pong an epilogue hides behind the other warpgroup's products only if it is short: some
+40 instructions for each element at K = 2048. Derived ones are full of constant factors, which a
+compiler may not merge. Here each value is held as `factor * node`, and the factor is applied only
+when something needs it. Results change by a float32 rounding or two.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from coda_jax.ir import graph
+from coda_jax.ir.graph import FLOAT, Node, apply, constant
+
+Scaled = tuple[float, Node]
+_LOG2_E = math.log2(math.e)
+
+
+def _is_moderate(factor: float) -> bool:
+    """Extreme factors stay where they are: they may be there to keep a value in range."""
+    return 2.0**-12 < abs(factor) < 2.0**12
+
+
+def _applied(value: Scaled) -> Node:
+    return value[1] if value[0] == 1 else apply("mul", constant(value[0]), value[1])
+
+
+def _exp(x: Scaled, times: float = 1.0) -> Node:
+    return apply("exp2", _applied((x[0] * times * _LOG2_E, x[1])))
+
+
+def _logistic(x: Scaled, times: float = 1.0) -> Node:
+    return apply("square", apply("rsqrt", apply("add", constant(1), _exp(x, -times))))
+
+
+def _add(a: Scaled, b: Scaled) -> Scaled:
+    if 1 in (a[0], b[0]) or "constant" in (a[1].op, b[1].op) or not _is_moderate(b[0] / a[0]):
+        return 1.0, apply("add", _applied(a), _applied(b))
+    return a[0], apply("add", a[1], _applied((b[0] / a[0], b[1])))
+
+
+def cheapen(roots: Sequence[Node], stop: Callable[[Node], bool]) -> list[Node]:
+    """`roots` with the same values. Nodes that `stop` are left as they are."""
+
+    def is_tanh(node: Node) -> bool:
+        return node.op == "tanh" and not stop(node)
+
+    @functools.cache
+    def scaled(node: Node) -> Scaled:
+        if node.op == "constant" and node.dtype == FLOAT and _is_moderate(node.params[0]):
+            return node.params[0], constant(1)
+        if stop(node) or not node.args:
+            return 1.0, node
+        args = [scaled(arg) for arg in node.args]
+        match node.op if node.dtype == FLOAT else None:
+            case "mul" if _is_moderate(args[0][0] * args[1][0]):
+                return args[0][0] * args[1][0], apply("mul", args[0][1], args[1][1])
+            case "add" if constant(1) in node.args and any(map(is_tanh, node.args)):
+                return 2.0, _logistic(scaled(next(filter(is_tanh, node.args)).args[0]), 2)
+            case "one_minus_square" if is_tanh(node.args[0]):
+                half = _logistic(scaled(node.args[0].args[0]), 2)
+                return 4.0, apply("sub", half, apply("square", half))
+            case "add":
+                return _add(*args)
+            case "logistic":
+                return 1.0, _logistic(args[0])
+            case "exp":
+                return 1.0, _exp(args[0])
+        return 1.0, graph.with_args(node, [_applied(arg) for arg in args])
+
+    return [_applied(scaled(root)) for root in roots]
