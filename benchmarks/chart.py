@@ -59,4 +59,4 @@ def save(records: Sequence[Record], path: pathlib.Path) -> None:
     figure.legend(
         legend.values(), legend, loc="outside lower center", ncols=5, fontsize=8.5, frameon=False
     )
-    figure.savefig(path, dpi=150)
+    figure.savefig(path, dpi=150, bbox_inches="tight")
