@@ -29,7 +29,7 @@ class GemmConfig:
       chunk: Columns that the epilogue handles at once.
       in_slots: Staging buffers for each tile operand.
       out_slots: Staging buffers for each tile result.
-      prefetch: Pull tile operands into L2 before the mainloop.
+      prefetch: Pull tile operands into L2 shortly before the epilogue.
     """
 
     tile_m: int = 128

@@ -11,6 +11,7 @@ from coda_jax.pallas_kernels.config import TILE_K, GemmConfig
 from coda_jax.pallas_kernels.problem import Problem
 
 GRID, CLUSTER, WARPGROUP = "grid", "cluster", "warpgroup"
+Place = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Schedule:
         remaining = self.grid[0] * self.grid[1] - lax.axis_index(GRID)
         return lax.div(remaining + self.clusters - 1, self.clusters)
 
-    def place(self, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def place(self, tile: jax.Array) -> Place:
         """The first row and the column number of this block's tile numbered `tile`."""
         config = self.config
         band = min(config.band, self.grid[config.band_axis])

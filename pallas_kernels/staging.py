@@ -23,7 +23,7 @@ from coda_jax.pallas_kernels.config import CONSUMERS, FRAGMENT_ROWS
 from coda_jax.pallas_kernels.memory import Ref, swizzled
 from coda_jax.pallas_kernels.problem import COLUMNS, ROWS, Epilogue
 from coda_jax.pallas_kernels.reductions import REDUCERS, State
-from coda_jax.pallas_kernels.schedule import WARPGROUP, Schedule
+from coda_jax.pallas_kernels.schedule import WARPGROUP, Place, Schedule
 
 
 class Globals(NamedTuple):
@@ -68,6 +68,15 @@ def _store_vector(ref: Ref, value: jax.Array) -> None:
         ref[...] = value
 
 
+def prefetch(schedule: Schedule, gmem: Globals, place: Place) -> None:
+    """Starts to pull the epilogue's tile operands for the block at `place` into L2."""
+    columns = pl.ds(place[1] * schedule.width, schedule.width)
+    for ref, spec in zip(gmem.tiles_in, schedule.problem.tiles_in, strict=True):
+        if not spec.repeated:
+            for r in range(0, schedule.config.block_m, FRAGMENT_ROWS):
+                plgpu.async_prefetch(ref.at[pl.ds(place[0] + r, FRAGMENT_ROWS), columns])
+
+
 class TileEpilogue:
     """Make one before a tile's mainloop, which hides its first loads, and `run` it after."""
 
@@ -84,13 +93,8 @@ class TileEpilogue:
         bands = range(0, config.tile_m, FRAGMENT_ROWS)
         self.offsets = [(r, c) for r in bands for c in range(0, schedule.width, config.chunk)]
 
-        for number in range(len(self.offsets)):
-            if number < config.in_slots:
-                self._fetch(number)
-            elif config.prefetch:
-                for ref, spec in zip(gmem.tiles_in, problem.tiles_in, strict=True):
-                    if not spec.repeated:
-                        plgpu.async_prefetch(self._window(ref, number))
+        for number in range(min(config.in_slots, len(self.offsets))):
+            self._fetch(number)
         self.row_vectors = {
             (i, r): _load_vector(ref.at[pl.ds(self.row + r, FRAGMENT_ROWS)], COLUMNS)
             for i, ref in enumerate(gmem.rows_in)

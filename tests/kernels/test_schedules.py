@@ -19,7 +19,7 @@ CONFIGS = {
     "pingpong-n": GemmConfig(192, 128, 2, cluster=(1, 2), in_slots=1, out_slots=1),
     "cooperative": GemmConfig(64, 128, 2, False, (1, 1), chunk=16, band_axis=0, band=2),
     "cooperative-m": GemmConfig(64, 256, 2, False, (2, 1), out_slots=3),
-    "cooperative-n": GemmConfig(128, 128, 2, False, (1, 2), chunk=32),
+    "cooperative-n": GemmConfig(128, 128, 2, False, (1, 2), chunk=32, prefetch=True),
 }
 
 
