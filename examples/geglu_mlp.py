@@ -1,8 +1,8 @@
 """Gemma's MLP: RMSNorm with the weight `1 + γ`, then GeGLU on two accumulators.
 
 The norm never makes an activation. `1 + γ` is folded into the weights, and the scale of each row
-is applied after the GEMM. Gate and up are stored `[out, in]`, as in Gemma's checkpoints: that is
-the faster layout for a pair.
+is applied after the GEMM. Weights are stored `[out, in]`, as in Gemma's checkpoints: that is the
+faster layout for a pair.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ def plain(x: Array, gamma: Array, w_gate: Array, w_up: Array, w_down: Array) -> 
     wide = x.astype(jnp.float32)
     wide *= jax.lax.rsqrt(jnp.square(wide).mean(1, keepdims=True) + EPS)
     normed = (wide * (1 + gamma.astype(jnp.float32))[None]).astype(x.dtype)
-    return (jax.nn.gelu(normed @ w_gate.T) * (normed @ w_up.T)) @ w_down
+    return (jax.nn.gelu(normed @ w_gate.T) * (normed @ w_up.T)) @ w_down.T
 
 
 def geglu(gate: Array, up: Array, mean_square: Array) -> Array:
@@ -36,7 +36,7 @@ def fused(
     scale = 1 + gamma.astype(jnp.float32)[None]
     weights = (scale * w_gate, scale * w_up)
     h = coda.gemm(x, weights, geglu, mean_square, transposed=True, implementation=implementation)
-    return coda.gemm(h, w_down, implementation=implementation)
+    return coda.gemm(h, w_down, transposed=True, implementation=implementation)
 
 
 def inputs(rows: int, d: int) -> tuple[Array, ...]:
@@ -46,7 +46,7 @@ def inputs(rows: int, d: int) -> tuple[Array, ...]:
         return (scale * jax.random.normal(next(keys), shape)).astype(jnp.bfloat16)
 
     w_gate, w_up = normal(4 * d, d, scale=d**-0.5), normal(4 * d, d, scale=d**-0.5)
-    w_down = normal(4 * d, d, scale=(4 * d) ** -0.5)
+    w_down = normal(d, 4 * d, scale=(4 * d) ** -0.5)
     return normal(rows, d, scale=3.0), normal(d, scale=0.2), w_gate, w_up, w_down
 
 
