@@ -40,12 +40,7 @@ def draw(seed, dtype):
     return [normal(*shape, scale=scale, dtype=dtype) for shape, scale, dtype in specs], build
 
 
-def worst_error(seed, implementation, dtype):
-    args, build = draw(seed, dtype)
-    found = run(build, implementation, *args)
-    with jax.default_device(jax.devices("cpu")[0]):
-        expected = reference(build("plain"), *jax.device_get(args))
-
+def worst_difference(found, expected):
     def error(a, b):
         assert a.shape == b.shape
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
@@ -54,15 +49,35 @@ def worst_error(seed, implementation, dtype):
     return np.max(jax.tree.leaves(jax.tree.map(error, found, expected)))
 
 
+def worst_error(seed, implementation, dtype):
+    args, build = draw(seed, dtype)
+    found = run(build, implementation, *args)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = reference(build("plain"), *jax.device_get(args))
+    return worst_difference(found, expected)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_in_float32(seed):
     assert worst_error(seed, "xla", F32) <= TOLERANCE[F32]
 
 
-# Some random chains amplify a 16-bit rounding, on XLA as well. These seeds' do not.
+# Some random chains amplify a 16-bit rounding, in plain JAX as well. These seeds' do not.
 @pytest.mark.parametrize("seed", [1, 7, 14])
 def test_interpreted(seed):
     assert worst_error(seed, "interpret", F16) <= TOLERANCE[F16]
+
+
+@pytest.mark.parametrize("seed", [0, 6])
+def test_chains_that_amplify_rounding(seed):
+    """The derivation is checked in float32, and the kernel against XLA, which rounds alike."""
+    args, build = draw(seed, F16)
+    with jax.default_device(jax.devices("cpu")[0]):
+        args = jax.device_get(args)
+        derived, plain = (reference(build(name), *args) for name in ("xla", "plain"))
+        kernel, xla = (run(build, name, *args) for name in ("interpret", "xla"))
+    assert worst_difference(derived, plain) <= TOLERANCE[F32]
+    assert worst_difference(kernel, xla) <= TOLERANCE[F16]
 
 
 @pytest.mark.gpu
