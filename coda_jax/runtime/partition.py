@@ -6,7 +6,7 @@ are computed before it, and whatever follows a finished reduction after it, both
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,7 @@ class KernelEpilogue:
       tiles, rows, columns: The nodes that it loads.
       stores: The tiles that it stores.
       reduced: The reductions that it starts.
+      cheap: Each stored or reduced value, in fewer instructions.
     """
 
     tiles: tuple[Node, ...]
@@ -48,6 +49,7 @@ class KernelEpilogue:
     columns: tuple[Node, ...]
     stores: tuple[Output, ...]
     reduced: tuple[Node, ...]
+    cheap: Mapping[Node, Node] = dataclasses.field(compare=False)
 
     @property
     def reductions(self) -> tuple[Reduction, ...]:
@@ -93,14 +95,12 @@ class KernelEpilogue:
             return OPS[node.op].kernel(*args, *node.params)
 
         def term(node: Node) -> jax.Array:
-            x = value(cheap[node.args[0]])
+            x = value(self.cheap[node.args[0]])
             if node.width == FULL:
                 return x
             return jnp.concatenate([x, jnp.zeros((rows, full - node.width), x.dtype)], axis=1)
 
-        roots = [out.node for out in self.stores] + [node.args[0] for node in self.reduced]
-        cheap = dict(zip(roots, cheapen(roots, _is_loaded), strict=True))
-        stored = [spread(value(cheap[out.node]), full) for out in self.stores]
+        stored = [spread(value(self.cheap[out.node]), full) for out in self.stores]
         return stored, [term(node) for node in self.reduced]
 
 
@@ -125,4 +125,5 @@ def partition(program: Program) -> KernelEpilogue:
         columns=tuple(node for node in loaded if Kind.COLUMN in node.kind and not node.is_tile),
         stores=tuple(dict.fromkeys(stores)),
         reduced=tuple(reduced),
+        cheap=dict(zip(roots, cheapen(roots, _is_loaded), strict=True)),
     )
