@@ -11,6 +11,7 @@ import coda_jax as coda
 from tests.epilogues.plain import plain_gemm
 from tests.epilogues.random_programs import random_chain
 from tests.harness import F16, F32, TOLERANCE, normal, reference, run, with_gradients
+from tests.numerics import errors
 
 # A sum may cancel to nothing, as that of a softmax's gradient does. Inputs are of size 1.
 SMALLEST_NORM = 0.25
@@ -41,12 +42,7 @@ def draw(seed, dtype):
 
 
 def worst_difference(found, expected):
-    def error(a, b):
-        assert a.shape == b.shape
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        return np.linalg.norm(a - b) / max(np.linalg.norm(b), SMALLEST_NORM)
-
-    return np.max(jax.tree.leaves(jax.tree.map(error, found, expected)))
+    return np.max(list(errors(found, expected, smallest_norm=SMALLEST_NORM).values()))
 
 
 def worst_error(seed, implementation, dtype):
