@@ -22,6 +22,8 @@ from coda_jax.runtime.implementation import multiprocessors
 from coda_jax.runtime.partition import partition
 
 _AGREEMENT = 1e-3  # Configs differ only in the order of float32 sums.
+_CALL_OPERATIONS = 2 * 10**11  # About 0.3 ms. A much shorter call would time Python, not the GPU.
+_MOST_LAUNCHES = 16
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -60,8 +62,30 @@ def _disagreement(found: Any, expected: Any) -> jax.Array:
     return jnp.max(jnp.stack(jax.tree.leaves(jax.tree.map(error, found, expected))))
 
 
+def launches_per_call(problem: Problem) -> int:
+    operations = 2 * problem.m * problem.n * problem.ways * sum(problem.ks)
+    return min(max(1, _CALL_OPERATIONS // operations), _MOST_LAUNCHES)
+
+
+def repeated(fn: Callable[[Operands], Any], count: int) -> Callable[[Operands], list[Any]]:
+    """`fn` so many times in one program, in a way that XLA cannot merge."""
+    once = jax.jit(fn)
+
+    def run(operands: Operands) -> list[Any]:
+        results = [once(operands)]
+        while len(results) < count:
+            operands, results[-1] = jax.lax.optimization_barrier((operands, results[-1]))
+            results.append(once(operands))
+        return results
+
+    return run
+
+
 class Bench:
-    """One kernel with its inputs. Each config must agree with `trusted` before it is timed."""
+    """One kernel with its inputs. Each config must agree with `trusted` before it is timed.
+
+    A call makes `launches` launches, and returns the results of each.
+    """
 
     def __init__(
         self,
@@ -72,7 +96,13 @@ class Bench:
     ) -> None:
         self.program, self.problem, self.implementation = program, problem, implementation
         self.operands = random_operands(program, problem)
+        self.launches = launches_per_call(problem) if implementation == "mosaic" else 1
         self.trusted, self.calls = trusted, {trusted: self._compile(trusted)}
+
+    def _call(self, fn: Callable[[Operands], Any]) -> Callable[[], Any]:
+        options = {"xla_gpu_enable_triton_gemm": False}
+        jitted = jax.jit(repeated(fn, self.launches), compiler_options=options)
+        return functools.partial(jitted.lower(self.operands).compile(), self.operands)
 
     def _compile(self, config: GemmConfig) -> Callable[[], Any]:
         launch = functools.partial(
@@ -82,7 +112,7 @@ class Bench:
             name="coda_tuning",
             interpret=self.implementation == "interpret",
         )
-        return functools.partial(jax.jit(launch).lower(self.operands).compile(), self.operands)
+        return self._call(launch)
 
     def unfused(self) -> Callable[[], Any]:
         """The same work as the XLA path does it: a library GEMM, then the epilogue."""
@@ -99,8 +129,7 @@ class Bench:
                 evaluator.known[node] = array.reshape(shape).astype(node.dtype)
             return [*map(evaluator.output, epilogue.stores), *map(evaluator, epilogue.reduced)]
 
-        jitted = jax.jit(compute, compiler_options={"xla_gpu_enable_triton_gemm": False})
-        return functools.partial(jitted.lower(self.operands).compile(), self.operands)
+        return self._call(compute)
 
     def compile(self, configs: Iterable[GemmConfig]) -> None:
         new = [config for config in dict.fromkeys(configs) if config not in self.calls]

@@ -21,12 +21,13 @@ def search(bench: measure.Bench, seconds: float) -> tuple[table.Choice, dict[Any
     for propose in candidates.ROUNDS:
         configs = list(dict.fromkeys([best, *propose(bench.problem, best)]))
         bench.compile(configs)
-        times = measure.race(bench.checked(configs), seconds)
-        winner = min(times, key=times.__getitem__)
-        best = winner if times[winner] < _MARGIN * times[best] else best
+        raced = measure.race(bench.checked(configs), seconds)
+        winner = min(raced, key=raced.__getitem__)
+        best = winner if raced[winner] < _MARGIN * raced[best] else best
     finalists: dict[Any, Any] = {**bench.checked([bench.trusted, best]), None: bench.unfused()}
     final = measure.race(finalists, 2 * seconds)
-    return min(final, key=final.__getitem__), final
+    times = {choice: time / bench.launches for choice, time in final.items()}
+    return min(times, key=times.__getitem__), times
 
 
 def tune(

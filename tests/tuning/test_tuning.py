@@ -20,7 +20,7 @@ from coda_jax.pallas_kernels.problem import Problem, Reduction, TileIn, TileOut
 from coda_jax.runtime import implementation
 from coda_jax.runtime.mosaic import KERNELS
 from coda_jax.tuning import candidates, measure, table
-from tests.harness import BF16, F32, normal, weight
+from tests.harness import BF16, F32, h100s, normal, weight
 from tests.numerics import assert_close
 
 FORMAT_1 = pathlib.Path(__file__).with_name("format-1.json")
@@ -135,12 +135,21 @@ def test_a_config_that_disagrees_stops_the_tuner():
     program, problem = KERNELS[launch(lambda x, w: scaled(x, w, "interpret"), rows=16).name]
     with jax.default_device(jax.devices("cpu")[0]):
         bench = measure.Bench(program, problem, rule.choose(problem), "interpret")
-        tiles, sums = bench.calls[bench.trusted]()
-        unfused = bench.unfused()()
+        [(tiles, sums)] = bench.calls[bench.trusted]()
+        [unfused] = bench.unfused()()
         assert_close([tiles[0], sums[0]], [unfused[0], unfused[-1].ravel()], 1e-3)
-        bench.calls["wrong"] = lambda: (tiles, [sums[0] * 1.01])
+        bench.calls["wrong"] = lambda: [(tiles, [sums[0] * 1.01])]
         with pytest.raises(RuntimeError, match=r"wrong is off by 0\.01"):
             bench.checked(["wrong"])
+
+
+@pytest.mark.parametrize(("implementation", "target"), [("mosaic", "mosaic"), ("xla", "__cublas")])
+def test_xla_keeps_every_launch_of_a_short_kernel(implementation, target):
+    on_h100 = jax.NamedSharding(jax.sharding.Mesh(h100s(), ("data",)), jax.P())
+    x = jax.ShapeDtypeStruct((512, 512), BF16, sharding=on_h100)
+    calls = measure.repeated(lambda pair: layer(*pair, implementation), 3)
+    jitted = jax.jit(calls, compiler_options={"xla_gpu_enable_triton_gemm": False})
+    assert jitted.lower((x, x)).compile().as_text().count(f'custom_call_target="{target}') == 3
 
 
 def test_without_a_hopper_gpu_the_command_says_so(tmp_path, monkeypatch):
