@@ -1,8 +1,8 @@
 """Gemma's MLP: RMSNorm with the weight `1 + γ`, then GeGLU on two accumulators.
 
-The norm never makes an activation. `1 + γ` is folded into the weights, and the scale of each row
-is applied after the GEMM. Weights are stored `[out, in]`, as in Gemma's checkpoints: that is the
-faster layout for a pair.
+Weights are stored `[out, in]`, as in Gemma's checkpoints: that is the faster layout for a pair.
+The norm is plain JAX. Deferring it pays when a GEMM before this one gives its statistic for free,
+as in `deferred_layer_norm.py`.
 """
 
 from typing import Any
@@ -16,27 +16,28 @@ import coda_jax as coda
 EPS = 1e-6
 
 
-def plain(x: Array, gamma: Array, w_gate: Array, w_up: Array, w_down: Array) -> Array:
+def norm(x: Array, gamma: Array) -> Array:
     wide = x.astype(jnp.float32)
     wide *= jax.lax.rsqrt(jnp.square(wide).mean(1, keepdims=True) + EPS)
-    normed = (wide * (1 + gamma.astype(jnp.float32))[None]).astype(x.dtype)
-    return (jax.nn.gelu(normed @ w_gate.T) * (normed @ w_up.T)) @ w_down.T
+    return (wide * (1 + gamma.astype(jnp.float32))[None]).astype(x.dtype)
 
 
-def geglu(gate: Array, up: Array, mean_square: Array) -> Array:
-    r = jax.lax.rsqrt(mean_square + EPS)
-    return jax.nn.gelu(r * gate) * (r * up)
+def geglu(gate: Array, up: Array) -> Array:
+    return jax.nn.gelu(gate) * up
+
+
+def plain(x: Array, gamma: Array, w_gate: Array, w_up: Array, w_down: Array) -> Array:
+    normed = norm(x, gamma)
+    return geglu(normed @ w_gate.T, normed @ w_up.T) @ w_down.T
 
 
 @coda.chain
 def fused(
     x: Array, gamma: Array, w_gate: Array, w_up: Array, w_down: Array, implementation: Any = None
 ) -> Array:
-    mean_square = coda.per_row(jnp.square(x.astype(jnp.float32)).mean(1))
-    scale = 1 + gamma.astype(jnp.float32)[None]
-    weights = (scale * w_gate, scale * w_up)
-    h = coda.gemm(x, weights, geglu, mean_square, transposed=True, implementation=implementation)
-    return coda.gemm(h, w_down, transposed=True, implementation=implementation)
+    options: dict[str, Any] = {"transposed": True, "implementation": implementation}
+    h = coda.gemm(norm(x, gamma), (w_gate, w_up), geglu, **options)
+    return coda.gemm(h, w_down, **options)
 
 
 def inputs(rows: int, d: int) -> tuple[Array, ...]:
