@@ -86,7 +86,9 @@ def fused(head: Head, chunks: int, summed: bool, inputs: Inputs, labels: jax.Arr
         else:
             gradients = _chunked_gradients(head, chunks, inputs, labels, per_row, wanted)[1]
         pairs = [(g, x) for g, x in zip(gradients, inputs, strict=True) if x is not None]
-        return [*(None if g is None else g.astype(x.dtype) for g, x in pairs), None]
+        results = [*(None if g is None else g.astype(x.dtype) for g, x in pairs), None]
+        # XLA would put off the weight's gradient, and keep the logits alive until then.
+        return lax.optimization_barrier(results) if chunks == 1 else results
 
     def primal(arrays: Sequence[Any]) -> Any:
         return plain(head, chunks, summed, *tree.unflatten(arrays))
