@@ -29,7 +29,6 @@ class GemmConfig:
       chunk: Columns that the epilogue handles at once.
       in_slots: Staging buffers for each tile operand.
       out_slots: Staging buffers for each tile result.
-      prefetch: Pull tile operands into L2 shortly before the epilogue.
     """
 
     tile_m: int = 128
@@ -42,7 +41,6 @@ class GemmConfig:
     chunk: int = 64
     in_slots: int = 2
     out_slots: int = 2
-    prefetch: bool = False
 
     def __post_init__(self) -> None:
         allowed = {
@@ -56,7 +54,6 @@ class GemmConfig:
             "chunk": range(16, 257, 16),
             "in_slots": range(1, 5),
             "out_slots": range(1, 5),
-            "prefetch": (False, True),
         }
         for name, values in allowed.items():
             if getattr(self, name) not in values:

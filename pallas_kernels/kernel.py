@@ -1,6 +1,5 @@
 """The kernel itself: its roles, its buffers, and the padding around it."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from coda_jax.pallas_kernels.memory import Ref
 from coda_jax.pallas_kernels.problem import ROWS, Epilogue, Reduction
 from coda_jax.pallas_kernels.reductions import REDUCERS, State
 from coda_jax.pallas_kernels.schedule import CLUSTER, GRID, WARPGROUP, Schedule
-from coda_jax.pallas_kernels.staging import Globals, Staging, TileEpilogue, prefetch
+from coda_jax.pallas_kernels.staging import Globals, Staging, TileEpilogue
 
 # Bulk copies move whole swizzle tiles, so arrays are padded to these multiples.
 ROW_MULTIPLE, COLUMN_MULTIPLE = 8, 64
@@ -94,7 +93,7 @@ def _run(schedule: Schedule, epilogue: Epilogue, inputs: Any, gmem: Globals, scr
     @pl.when(warpgroup == CONSUMERS)
     def _producer() -> None:
         plgpu.set_max_registers(40, action="decrease")
-        ring.produce(inputs.a, inputs.b, functools.partial(prefetch, schedule, gmem))
+        ring.produce(inputs.a, inputs.b)
 
     @pl.when(warpgroup < CONSUMERS)
     def _consumer() -> None:

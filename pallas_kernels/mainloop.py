@@ -13,7 +13,7 @@ The producer fills the ring in tile order, and that alone makes ping-pong consum
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,9 +25,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from coda_jax.pallas_kernels.config import CONSUMERS, TILE_K
 from coda_jax.pallas_kernels.memory import Ref, swizzled
 from coda_jax.pallas_kernels.schedule import CLUSTER, WARPGROUP, Place, Schedule
-
-# Enough steps to hide a read from memory, and so few that L2 keeps what was read.
-_PREFETCH_STEPS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,28 +60,17 @@ class Ring:
         owner = lax.rem(tile, CONSUMERS) if config.pingpong else 0
         return self.full.at[owner * config.stages + slot]
 
-    def produce(
-        self,
-        a_gmem: Sequence[Ref],
-        b_gmem: Sequence[Sequence[Ref]],
-        prefetch: Callable[[Place], None],
-    ) -> None:
+    def produce(self, a_gmem: Sequence[Ref], b_gmem: Sequence[Sequence[Ref]]) -> None:
         """Loads the operands of all this block's tiles. Copies past an edge give zeros."""
         schedule, stages = self.schedule, self.schedule.config.stages
         steps, tiles = sum(schedule.k_steps), schedule.tile_count()
 
         @pl.loop(0, tiles)
         def _(tile: jax.Array) -> None:
-            place, done = schedule.place(tile), 0
-
-            def load(a: Ref, b: Sequence[Ref], done: int, k: jax.Array) -> None:
-                self._load(a, b, tile, place, tile * steps + done, k)
-                if schedule.config.prefetch:
-                    pl.when(done + k == max(0, steps - _PREFETCH_STEPS))(lambda: prefetch(place))
-
+            place, first = schedule.place(tile), tile * steps
             for a, b, count in zip(a_gmem, b_gmem, schedule.k_steps, strict=True):
-                pl.loop(0, count)(functools.partial(load, a, b, done))
-                done += count
+                pl.loop(0, count)(functools.partial(self._load, a, b, tile, place, first))
+                first += count
 
         # A block must outlive the arrivals that its neighbour sends to its barriers.
         @pl.loop(0, lax.min(tiles * steps, stages))

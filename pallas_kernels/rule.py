@@ -11,6 +11,7 @@ from coda_jax.pallas_kernels.schedule import Schedule
 
 _MULTIPROCESSORS = 132
 _RESIDENT_BYTES = 16 << 20  # How much of one operand a band tries to keep in L2.
+_HUGE_BYTES, _LONG_K = 100 << 20, 8192
 
 # The time for each multiply-add under sustained load, by (tile_m, tile_n, pingpong). The card is
 # limited by power, so this is mostly energy: a larger tile moves fewer bytes for each.
@@ -19,7 +20,9 @@ _RATES = {
     (128, 192, True): 0.955,
     (192, 128, True): 0.975,
     (128, 128, False): 0.925,
-    (64, 256, False): 0.94,
+    (64, 256, False): 0.93,
+    (128, 192, False): 0.935,
+    (192, 128, False): 0.935,
     (64, 256, True): 1.04,
     (64, 192, True): 1.1,
     (64, 128, True): 1.2,
@@ -61,6 +64,8 @@ def ordered(problem: Problem, config: GemmConfig) -> GemmConfig:
     sizes = (problem.m, problem.n * problem.ways)
     steps = (config.block_m * config.cluster[0], config.tile_n * config.cluster[1])
     resident = _RESIDENT_BYTES // (sum(problem.ks) * problem.dtype.itemsize)
+    if len(problem.tiles_in) + len(problem.tiles_out) > 3:
+        resident //= 2  # The epilogue's tiles stream through L2 as well.
     resident = min(max(resident, 2048), 8192)  # Never narrower than one square wave of tiles.
     bands = [math.ceil(size / resident) for size in sizes]
     reads = [sizes[axis] + bands[axis] * sizes[1 - axis] for axis in (0, 1)]
@@ -73,15 +78,21 @@ def cost(problem: Problem, config: GemmConfig) -> float:
     """An estimate of the time, in arbitrary units, fitted to measurements on an H200."""
     k, loaded = sum(problem.ks), sum(not tile.repeated for tile in problem.tiles_in)
     rate = _RATES[config.tile_m, config.tile_n, config.pingpong]
+    is_largest = config.tile_m * config.tile_n == MAX_ACCUMULATOR
     if not config.pingpong:  # Nothing hides the epilogue.
         rate += 100 * max(1, len(problem.tiles_in) + len(problem.tiles_out)) / k
-    elif config.tile_m * config.tile_n == MAX_ACCUMULATOR:  # Few registers are left for it.
+        # Operands far larger than L2 are read again in each wave, and this has the fewest waves.
+        smaller = min(problem.m, problem.n * problem.ways) * k * problem.dtype.itemsize
+        rate *= 0.95 if is_largest and k >= _LONG_K and smaller > _HUGE_BYTES else 1.0
+    elif is_largest:  # Few registers are left for the epilogue.
         rate += (40 * loaded**2 if config.tile_n == 192 else max(50, 20 * loaded**2)) / k
-    rate *= {2: 1.5, 3: 1.08}.get(config.stages, 1.0)
+    # A cooperative step lasts longer, so fewer stages hide a load.
+    rate *= {2: 1.5, 3: 1.08 if config.pingpong else 1.01}.get(config.stages, 1.0)
+    rate *= 1.025 if config.stages == 3 and config.tile_m == config.tile_n else 1.0
     rate *= 1.08 if config.chunk < min(32, problem.group or 32) else 1.0
     rate *= 1.07 if problem.split_accumulators and config.tile_n == 128 else 1.0
-    # The best multicast is of the weight under ping-pong, and of the larger operand otherwise.
-    best = (1, 2) if not config.pingpong and config.block_m > config.tile_n else (2, 1)
+    # The best multicast is of the weight, unless the rows' tile is at least twice as large.
+    best = (1, 2) if config.block_m >= 2 * config.tile_n else (2, 1)
     rate *= 1.0 if config.cluster == best else 1.06 if config.cluster == (1, 1) else 1.015
 
     schedule = Schedule(problem, config, _MULTIPROCESSORS)

@@ -23,7 +23,7 @@ from coda_jax.pallas_kernels.config import CONSUMERS, FRAGMENT_ROWS
 from coda_jax.pallas_kernels.memory import Ref, swizzled
 from coda_jax.pallas_kernels.problem import COLUMNS, ROWS, Epilogue
 from coda_jax.pallas_kernels.reductions import REDUCERS, State
-from coda_jax.pallas_kernels.schedule import WARPGROUP, Place, Schedule
+from coda_jax.pallas_kernels.schedule import WARPGROUP, Schedule
 
 
 class Globals(NamedTuple):
@@ -66,15 +66,6 @@ def _store_vector(ref: Ref, value: jax.Array) -> None:
         store(ref, value, optimized=False)  # JAX 0.12 otherwise insists on whole cache lines.
     else:
         ref[...] = value
-
-
-def prefetch(schedule: Schedule, gmem: Globals, place: Place) -> None:
-    """Starts to pull the epilogue's tile operands for the block at `place` into L2."""
-    columns = pl.ds(place[1] * schedule.width, schedule.width)
-    for ref, spec in zip(gmem.tiles_in, schedule.problem.tiles_in, strict=True):
-        if not spec.repeated:
-            for r in range(0, schedule.config.block_m, FRAGMENT_ROWS):
-                plgpu.async_prefetch(ref.at[pl.ds(place[0] + r, FRAGMENT_ROWS), columns])
 
 
 class TileEpilogue:

@@ -11,10 +11,13 @@ _TILINGS = 6
 
 
 def tilings(problem: Problem, best: GemmConfig) -> Iterator[GemmConfig]:
-    """The rule's runners-up, and the largest tile, which pays only on some shapes."""
-    yield from [c for c in rule.ranked(problem) if c.cluster != (1, 1)][:_TILINGS]
-    if (largest := rule.fitted(problem, GemmConfig(128, 192, pingpong=False))) is not None:
-        yield rule.ordered(problem, largest)
+    """The rule's runners-up, each with its best cluster, and the rule's own with the other."""
+    firsts: dict[tuple[int, int, bool], GemmConfig] = {}
+    for config in rule.ranked(problem):
+        first = firsts.setdefault((config.tile_m, config.tile_n, config.pingpong), config)
+        if first == best and config.cluster != (1, 1):
+            yield config
+    yield from list(firsts.values())[:_TILINGS]
 
 
 def orders(problem: Problem, best: GemmConfig) -> Iterator[GemmConfig]:
@@ -33,8 +36,6 @@ def stagings(problem: Problem, best: GemmConfig) -> Iterator[GemmConfig]:
         )
         if config.stages >= min(best.stages, 4) and not is_moot:
             yield config
-            if any(not tile.repeated for tile in problem.tiles_in):
-                yield dataclasses.replace(config, prefetch=not config.prefetch)
 
 
 ROUNDS = (tilings, orders, stagings)

@@ -15,11 +15,11 @@ from tests.numerics import assert_close
 on_kernels = pytest.mark.parametrize("implementation", KERNELS)
 CONFIGS = {
     "pingpong": GemmConfig(64, 128, 3, cluster=(1, 1), band=1),
-    "pingpong-m": GemmConfig(128, 192, 2, chunk=32, band_axis=0, in_slots=3, prefetch=True),
+    "pingpong-m": GemmConfig(128, 192, 2, chunk=32, band_axis=0, in_slots=3),
     "pingpong-n": GemmConfig(192, 128, 2, cluster=(1, 2), in_slots=1, out_slots=1),
     "cooperative": GemmConfig(64, 128, 2, False, (1, 1), chunk=16, band_axis=0, band=2),
     "cooperative-m": GemmConfig(64, 256, 2, False, (2, 1), out_slots=3),
-    "cooperative-n": GemmConfig(128, 128, 2, False, (1, 2), chunk=32, prefetch=True),
+    "cooperative-n": GemmConfig(128, 128, 2, False, (1, 2), chunk=32),
 }
 
 

@@ -48,7 +48,7 @@ def test_a_version_1_file_reaches_a_function_that_was_already_traced():
     with coda.use_tuning(FORMAT_1):
         found = launch(jitted)
     assert found.reason == "tuning file"
-    assert found.config == coda.GemmConfig(64, 128, 3, False, (1, 2), 0, 3, 32, 1, 3, True)
+    assert found.config == coda.GemmConfig(64, 128, 3, False, (1, 2), 0, 3, 32, 1, 3)
     assert launch(jitted).reason == "rule"
 
 
