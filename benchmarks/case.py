@@ -22,6 +22,7 @@ class Candidate:
       view: Turns the results of `fn` into those that are compared, if they differ.
       against: The candidate whose results it must match, or None for no check.
       carries: `fn` returns its next first argument first, and that argument is donated.
+      autotunes: XLA times cuBLAS's kernels and picks one. Otherwise it takes cuBLAS's advice.
     """
 
     peer: str
@@ -31,6 +32,7 @@ class Candidate:
     view: Callable[[Any], Any] | None = None
     against: str | None = "jax"
     carries: bool = False
+    autotunes: bool = True
 
     @property
     def name(self) -> str:

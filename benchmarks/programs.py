@@ -15,11 +15,13 @@ from benchmarks.case import F32, Candidate, Case
 
 def jitted(candidate: Candidate) -> Any:
     """The timed function, with the candidate's options."""
-    options = {
+    options: dict[str, Any] = {
         "xla_gpu_enable_triton_gemm": candidate.peer == "jax-triton",
         # Past about 75% of the card XLA would recompute values, and slow the larger candidate.
         "xla_disable_hlo_passes": "rematerialization",
     }
+    if not candidate.autotunes:
+        options["xla_gpu_autotune_level"] = 0
     donated = (0,) if candidate.carries else ()
     return jax.jit(candidate.fn, donate_argnums=donated, compiler_options=options)
 

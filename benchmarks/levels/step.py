@@ -70,10 +70,13 @@ def _case(model: str, settings: Settings) -> Case:
 
     ours, theirs = stored_as(lambda params: params), stored_as(reference.fuse)
     lean = functools.partial(fused, sizes.chunk, recompute_swiglu=True)
+    plain = _step(functools.partial(reference.loss, config, dtype=BF16))
     candidates = [
         Candidate("coda", _step(functools.partial(fused, None)), **ours),
         Candidate("coda", _step(lean), "lean", **ours),
-        *plain_jax(_step(functools.partial(reference.loss, config, dtype=BF16)), **theirs),
+        *plain_jax(plain, **theirs),
+        # XLA's autotuner times short bursts, and its picks can lose under sustained load.
+        Candidate("jax", plain, "untuned", autotunes=False, **theirs),
     ]
     shape = {
         "batch": sizes.batch,
