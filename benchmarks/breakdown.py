@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-_CALLS = 2
+_MOST_CALLS = 200
 _SMALL_SHARE = 0.003
 _GROUPS = {
     "coda": r"coda_",
@@ -20,27 +20,32 @@ _GROUPS = {
 }
 
 
-def profile(run: Callable[[int], Any]) -> list[dict[str, Any]]:
-    """The breakdown of one call, where `run(calls)` makes so many and waits for them."""
+def profile(run: Callable[[int], Any], calls: int) -> list[dict[str, Any]]:
+    """The mean breakdown of `calls` calls, where `run(n)` makes so many and waits for them.
+
+    As many go before them: the card rests while the profiler starts, and then runs too fast.
+    """
+    calls = min(calls, _MOST_CALLS)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     run(1)
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            run(_CALLS)
+            run(2 * calls)
         (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
-        return summarise(_kernels(jax.profiler.ProfileData.from_file(str(path))), _CALLS)
+        launches = sorted(_launches(jax.profiler.ProfileData.from_file(str(path))))
+    return summarise(((name, time) for _, name, time in launches[len(launches) // 2 :]), calls)
 
 
-def _kernels(data: Any) -> Iterator[tuple[str, float]]:
-    """The name and nanoseconds of each launch on a GPU, or else of each operation on the CPU."""
+def _launches(data: Any) -> Iterator[tuple[float, str, float]]:
+    """The start, name and nanoseconds of each launch on a GPU, or else each operation on a CPU."""
     devices = [plane for plane in data.planes if plane.name.startswith("/device:GPU")]
     for plane in devices or data.planes:
         for line in plane.lines:
             for event in line.events:
                 # A GPU's other lines show the same launches again, by operation and by module.
                 if line.name.startswith("Stream") if devices else "hlo_op" in dict(event.stats):
-                    yield event.name, event.duration_ns
+                    yield event.start_ns, event.name, event.duration_ns
 
 
 def summarise(kernels: Iterable[tuple[str, float]], calls: int) -> list[dict[str, Any]]:

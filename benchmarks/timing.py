@@ -25,8 +25,11 @@ def recording_failure(entry: Entry) -> Iterator[None]:
 
 
 def seconds_per_call(run: Callable[[int], Any], calls: int) -> float:
-    """Times `run(calls)`, which waits for the device, after some calls that are not timed."""
-    run(max(1, calls // 8))
+    """Times `run(calls)`, which waits for the device, after some calls that are not timed.
+
+    Those let the card's clock settle, which still reflects the candidate before.
+    """
+    run(max(1, calls // 2))
     start = time.perf_counter()
     run(calls)
     return (time.perf_counter() - start) / calls

@@ -85,7 +85,8 @@ class Trial:
                 failure: Entry = {}
                 with recording_failure(failure):
                     inputs = self._builder.inputs.compiled()
-                    entry["breakdown"] = breakdown.profile(program.start(inputs))
+                    calls = max(1, math.ceil(1e3 * self._settings.seconds / entry["ms"]))
+                    entry["breakdown"] = breakdown.profile(program.start(inputs), calls)
                 if failure:
                     entry["note"] = f"no profile: {failure['message']}"
 

@@ -160,3 +160,13 @@ def test_the_command_refuses_bad_options_before_it_runs(arguments, message, caps
     with pytest.raises(SystemExit):
         main(arguments)
     assert message in capsys.readouterr().err
+
+
+def test_a_profile_counts_launches_for_one_call():
+    square, x = jax.jit(lambda x: x @ x), jnp.ones((64, 64))
+
+    def launches(calls):
+        rows = breakdown.profile(lambda n: [square(x).block_until_ready() for _ in range(n)], calls)
+        return sum(row["count"] for row in rows)
+
+    assert launches(1) == launches(5) >= 1
