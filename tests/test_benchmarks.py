@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import json
+import pathlib
 import xml.etree.ElementTree
 
 import jax
@@ -170,3 +171,12 @@ def test_a_profile_counts_launches_for_one_call():
         return sum(row["count"] for row in rows)
 
     assert launches(1) == launches(5) >= 1
+
+
+def test_the_published_results_open_and_hold_the_headline():
+    root = pathlib.Path(__file__).parents[1]
+    records = results.load(root / "docs" / "benchmark.json")
+    assert all(map(results.is_sound, records.values()))
+    step = records["step/llama-3.2-1b"]
+    ours, plain = results.fastest(step, "coda"), results.fastest(step, "jax", "jax-triton")
+    assert f"{ours:.1f} ms | {plain:.1f} ms" in (root / "README.md").read_text()
