@@ -3,9 +3,7 @@
 import functools
 import importlib.util
 import os
-import pathlib
 import re
-import tempfile
 from unittest import mock
 
 import jax
@@ -134,18 +132,14 @@ def h100s(count=1):
     return topology.devices
 
 
-def ptxas_reports(fn, *args):
-    """For each kernel of `fn`: its spilled bytes, and whether its wgmmas were serialised."""
+def compile_kernels(capfd, fn, *args):
+    """Each kernel of `fn` by name, with its spilled bytes. None may have its wgmmas serialised."""
     sharding = jax.NamedSharding(jax.sharding.Mesh(h100s(), ("data",)), jax.P())
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    with tempfile.TemporaryDirectory() as folder:
-        with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
-            jax.jit(fn).lower(*args).compile()
-        logs = {path.stem: path.read_text() for path in pathlib.Path(folder).glob("*.ptxas")}
-    return {
-        name: (
-            int(re.search(r"(\d+) bytes spill stores", log)[1]),
-            bool(re.search("C751[0-5]", log)),
-        )
-        for name, log in logs.items()
-    }
+    # The log is read from stdout: a dump to a folder holds every MLIR pass, and doubles the time.
+    with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
+        jax.jit(fn).lower(*args).compile()
+    log = capfd.readouterr().out
+    assert not re.findall(r".*C751[0-5].*", log), "wgmmas were serialised"
+    spills = re.findall(r"Function properties for (coda_\w+)\n.* (\d+) bytes spill stores", log)
+    return {name: int(count) for name, count in spills}

@@ -164,10 +164,8 @@ def test_values_and_gradients(implementation, pack):
 
 
 @each_pack
-def test_they_compile(pack):
-    reports = harness.ptxas_reports(through_kernels(pack, "mosaic"), *inputs(pack))
-    assert len(reports) == 2
-    assert not any(is_serialised for _, is_serialised in reports.values())
+def test_they_compile(pack, capfd):
+    assert len(harness.compile_kernels(capfd, through_kernels(pack, "mosaic"), *inputs(pack))) == 2
 
 
 def test_they_lower_on_one_value_for_each_group():

@@ -16,9 +16,9 @@ from tests.harness import (
     IMPLEMENTATIONS,
     MOSAIC,
     TOLERANCE,
+    compile_kernels,
     lower_for_cuda,
     normal,
-    ptxas_reports,
     reference,
     run,
     weight,
@@ -97,10 +97,8 @@ def test_other_groups_lower(group):
     [(all_ungrouped, lambda: ungrouped_inputs(F16)), (all_grouped, lambda: grouped_inputs(32))],
     ids=["ungrouped", "grouped"],
 )
-def test_they_compile(program, inputs, smallest_tile):
-    reports = ptxas_reports(gradients_on_the_kernel(program), *inputs())
-    assert len(reports) >= 3
-    assert not any(is_serialised for _, is_serialised in reports.values())
+def test_they_compile(program, inputs, smallest_tile, capfd):
+    assert len(compile_kernels(capfd, gradients_on_the_kernel(program), *inputs())) >= 3
 
 
 @everywhere

@@ -15,7 +15,7 @@ import coda_jax as coda
 from coda_jax.models import Llama
 from coda_jax.models.presets import PRESETS
 from coda_jax.models.training import TrainState, fsdp_sharding, make_train_step
-from tests.harness import BF16, h100s, lower_for_cuda, ptxas_reports
+from tests.harness import BF16, compile_kernels, h100s
 from tests.kernels.test_schedules import CONFIGS, everything
 from tests.models.helpers import pretend_cudnn
 
@@ -40,18 +40,16 @@ def batch_of(*shape, sharding=None):
 
 
 @pytest.mark.parametrize("preset", ["llama-3.2-1b", "llama-3.1-8b"])
-def test_llama_lowers_and_has_no_serialised_wgmma(preset):
+def test_llama_lowers_and_has_no_serialised_wgmma(preset, capfd):
     loss, params = abstract_loss(preset, 1)
-    args = jax.value_and_grad(loss), params, batch_of(8, 2048)
     with pretend_cudnn():
-        assert "coda_swiglu_backward" in lower_for_cuda(*args).as_text()
-        reports = ptxas_reports(*args)
-    assert len(reports) >= 10
-    assert not [name for name, (_, serialised) in reports.items() if serialised]
-    assert max(spilled for spilled, _ in reports.values()) <= 512, reports
+        spills = compile_kernels(capfd, jax.value_and_grad(loss), params, batch_of(8, 2048))
+    assert any(name.startswith("coda_swiglu_backward") for name in spills)
+    assert len(spills) >= 10
+    assert max(spills.values()) <= 512, spills
 
 
-def test_every_schedule_compiles_with_no_serialised_wgmma():
+def test_every_schedule_compiles_with_no_serialised_wgmma(capfd):
     def launches(x, row):
         operands = coda.tile(x), coda.per_row(row), coda.per_column(row)
         options = {"implementation": "mosaic"}
@@ -61,8 +59,7 @@ def test_every_schedule_compiles_with_no_serialised_wgmma():
         ]
 
     shapes = jax.ShapeDtypeStruct((1000, 1000), BF16), jax.ShapeDtypeStruct((1000,), BF16)
-    reports = ptxas_reports(launches, *shapes)
-    assert [serialised for _, serialised in reports.values()] == [False] * (1 + len(CONFIGS))
+    assert len(compile_kernels(capfd, launches, *shapes)) == 1 + len(CONFIGS)
 
 
 def lower_sharded_step(axis_type, layers, **changes):
