@@ -1,5 +1,6 @@
 """Settings for every test: strict rank promotion, four CPU devices, and the two markers."""
 
+import gc
 import os
 import shutil
 
@@ -10,11 +11,14 @@ if shutil.which("nvidia-smi") is None:
     # The CUDA plugin may be installed only to compile, and would fail to find a device.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
+    # Arrays are small, so LLVM's optimiser would cost more than it saves.
+    jax.config.update("jax_disable_most_optimizations", True)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # On a GPU, tuning the references' GEMMs would take most of the time.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(50_000)  # Tracing makes many objects that live long.
 
 
 def pytest_addoption(parser):

@@ -10,7 +10,7 @@ import coda_jax as coda
 from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.problem import Problem, Reduction, RowIn, TileIn, TileOut
 from coda_jax.tuning import table
-from tests.harness import BF16, TOLERANCE, normal, reference, weight
+from tests.harness import BF16, TOLERANCE, normal, reference
 from tests.numerics import assert_close
 
 SHIPPED = {key: config for key, config in table.read(table.SHIPPED).items() if config}
@@ -26,7 +26,7 @@ TILINGS = rule.ranked(
 )
 
 
-def like(key, config):
+def like(key, config, draw=normal):
     """A ragged GEMM that moves the tiles which `key` describes: fused, plain, and its inputs."""
     fields = dict(field.split("=") for field in key.split())
     ways, group, transposed = int(fields["n"][0]), int(fields["group"]), fields["w"] == "nk"
@@ -51,12 +51,8 @@ def like(key, config):
         products = [x @ (w.T if transposed else w) for w in ws]
         return epilogue(*products, row[:, None], *(jnp.tile(t, n // t.shape[1]) for t in tiles))
 
-    ws = tuple(weight(k, n, transposed=transposed) for _ in range(ways))
-    return (
-        fused,
-        plain,
-        (normal(m, k), ws, normal(m), [normal(m, group if r else n) for r in repeats]),
-    )
+    ws = tuple(draw(*((n, k) if transposed else (k, n)), scale=k**-0.5) for _ in range(ways))
+    return fused, plain, (draw(m, k), ws, draw(m), [draw(m, group if r else n) for r in repeats])
 
 
 def compare(key, config):
@@ -79,8 +75,11 @@ def test_each_shipped_config(key):
 
 
 def test_each_shipped_config_fits_its_problem():
+    def abstract(*shape, scale=1):
+        return jax.ShapeDtypeStruct(shape, BF16)
+
     assert SHIPPED
     for key, config in SHIPPED.items():
-        fused, plain, args = like(key, config)
+        fused, plain, args = like(key, config, abstract)
         found, expected = (jax.eval_shape(fn, *args) for fn in (fused, plain))
         chex.assert_trees_all_equal_shapes(found, expected)
