@@ -46,8 +46,8 @@ def normal(*shape, dtype=BF16, scale=1.0):
     return jnp.asarray(_rng.standard_normal(shape) * scale, dtype)
 
 
-def weight(k, n, dtype=BF16, transposed=False):
-    return normal(*((n, k) if transposed else (k, n)), dtype=dtype, scale=k**-0.5)
+def weight(k, n, dtype=BF16, transposed=False, draw=normal):
+    return draw(*((n, k) if transposed else (k, n)), dtype=dtype, scale=k**-0.5)
 
 
 def is_float(x):
@@ -140,6 +140,7 @@ def compile_kernels(capfd, fn, *args):
     with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
         jax.jit(fn).lower(*args).compile()
     log = capfd.readouterr().out
-    assert not re.findall(r".*C751[0-5].*", log), "wgmmas were serialised"
+    serialised = re.findall(r".*C751[0-5].*", log)
+    assert not serialised, serialised
     spills = re.findall(r"Function properties for (coda_\w+)\n.* (\d+) bytes spill stores", log)
     return {name: int(count) for name, count in spills}

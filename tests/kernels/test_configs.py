@@ -10,7 +10,7 @@ import coda_jax as coda
 from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.problem import Problem, Reduction, RowIn, TileIn, TileOut
 from coda_jax.tuning import table
-from tests.harness import BF16, TOLERANCE, normal, reference
+from tests.harness import BF16, TOLERANCE, normal, reference, weight
 from tests.numerics import assert_close
 
 SHIPPED = {key: config for key, config in table.read(table.SHIPPED).items() if config}
@@ -51,7 +51,7 @@ def like(key, config, draw=normal):
         products = [x @ (w.T if transposed else w) for w in ws]
         return epilogue(*products, row[:, None], *(jnp.tile(t, n // t.shape[1]) for t in tiles))
 
-    ws = tuple(draw(*((n, k) if transposed else (k, n)), scale=k**-0.5) for _ in range(ways))
+    ws = tuple(weight(k, n, transposed=transposed, draw=draw) for _ in range(ways))
     return fused, plain, (draw(m, k), ws, draw(m), [draw(m, group if r else n) for r in repeats])
 
 
@@ -75,8 +75,8 @@ def test_each_shipped_config(key):
 
 
 def test_each_shipped_config_fits_its_problem():
-    def abstract(*shape, scale=1):
-        return jax.ShapeDtypeStruct(shape, BF16)
+    def abstract(*shape, dtype=BF16, scale=1.0):
+        return jax.ShapeDtypeStruct(shape, dtype)
 
     assert SHIPPED
     for key, config in SHIPPED.items():
