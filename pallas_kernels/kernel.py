@@ -15,12 +15,12 @@ from coda_jax.pallas_kernels.config import (
     REDUCTION_SCRATCH_BYTES,
     TILE_K,
 )
+from coda_jax.pallas_kernels.epilogue import Globals, TileEpilogue
 from coda_jax.pallas_kernels.mainloop import Ring
 from coda_jax.pallas_kernels.memory import Ref
 from coda_jax.pallas_kernels.problem import ROWS, Epilogue, Reduction
 from coda_jax.pallas_kernels.reductions import REDUCERS, State
 from coda_jax.pallas_kernels.schedule import CLUSTER, GRID, WARPGROUP, Schedule
-from coda_jax.pallas_kernels.staging import Globals, Staging, TileEpilogue
 
 # Bulk copies move whole swizzle tiles, so arrays are padded to these multiples.
 ROW_MULTIPLE, COLUMN_MULTIPLE = 8, 64
@@ -87,8 +87,7 @@ def _finish(schedule: Schedule, reduction: Reduction, state: State) -> jax.Array
 
 
 def _run(schedule: Schedule, epilogue: Epilogue, inputs: Any, gmem: Globals, scratch: Any) -> None:
-    ring, staging = Ring(schedule, *scratch[0]), Staging(*scratch[1])
-    warpgroup = lax.axis_index(WARPGROUP)
+    ring, warpgroup = Ring(schedule, *scratch[0]), lax.axis_index(WARPGROUP)
 
     @pl.when(warpgroup == CONSUMERS)
     def _producer() -> None:
@@ -102,7 +101,7 @@ def _run(schedule: Schedule, epilogue: Epilogue, inputs: Any, gmem: Globals, scr
 
         @pl.loop(first, schedule.tile_count(), step=step)
         def _(tile: jax.Array) -> None:
-            pending = TileEpilogue(schedule, gmem, staging, tile)
+            pending = TileEpilogue(schedule, gmem, scratch[1], tile)
             pending.run(epilogue, ring.multiply(tile))
 
         plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the stores that read it.
@@ -136,7 +135,7 @@ def launch(
             ],
             [_partials(schedule, reduction) for reduction in problem.reductions],
         ),
-        scratch_types=(Ring.scratch(schedule), Staging.scratch(schedule)),
+        scratch_types=(Ring.scratch(schedule), TileEpilogue.scratch(schedule)),
         grid=(schedule.clusters,),
         grid_names=(GRID,),
         cluster=(schedule.cluster_size,),
@@ -147,7 +146,7 @@ def launch(
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
-            unsafe_no_auto_barriers=True,  # mainloop.py and staging.py place every barrier.
+            unsafe_no_auto_barriers=True,  # Every barrier is placed by hand.
             reduction_scratch_bytes=REDUCTION_SCRATCH_BYTES if problem.reduces_rows else 0,
         ),
     )(operands._replace(tiles=others))  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from coda_jax.pallas_kernels.config import TILE_K, GemmConfig
+from coda_jax.pallas_kernels.config import FRAGMENT_ROWS, TILE_K, GemmConfig
 from coda_jax.pallas_kernels.problem import Problem
 
 GRID, CLUSTER, WARPGROUP = "grid", "cluster", "warpgroup"
@@ -24,6 +24,16 @@ class Schedule:
     def width(self) -> int:
         """Output columns of one tile."""
         return self.config.tile_n // self.problem.ways
+
+    @property
+    def strips(self) -> int:
+        """Fragments down one warpgroup's tile."""
+        return self.config.tile_m // FRAGMENT_ROWS
+
+    @property
+    def chunks(self) -> int:
+        """Fragments across it."""
+        return self.width // self.config.chunk
 
     @property
     def cluster_size(self) -> int:

@@ -33,6 +33,13 @@ def _starts_in_kernel(node: Node) -> bool:
     return node.op == "reduce" and node.args[0].kind == Kind.TILE and node.params[1] != Kind.GROUP
 
 
+def _picked_column(node: Node) -> Node | None:
+    """The `label` of `column_index == label`, if it is one for each row."""
+    if node.op != "eq" or graph.column_index() not in node.args:
+        return None
+    return next((arg for arg in node.args if arg.kind == Kind.ROW), None)
+
+
 @dataclasses.dataclass(frozen=True)
 class KernelEpilogue:
     """The part of a program that runs in the kernel, as `pallas_kernels` calls it.
@@ -72,6 +79,8 @@ class KernelEpilogue:
             elif node in self.columns:
                 x = fragment.column_vector(self.columns.index(node))
                 x = x if node.width == FULL else lax.slice(x, (0, 0), (rows, node.width))
+            elif label := _picked_column(node):
+                return fragment.is_column(value(label))
             else:
                 return compute(node, [value(arg) for arg in node.args])
             return x != 0 if node.dtype == BOOL else x.astype(node.dtype)
