@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--widths", type=_widths, help="of kernels and layer, as in 2048x8192,4096x14336")
     add("--seconds", type=float, default=default.seconds, help="of load in a candidate's turn")
     add("--rounds", type=_positive, default=default.rounds, help="turns for each candidate")
-    add("--profile", action=argparse.BooleanOptionalAction, help="default: only the step")
+    add("--profile", action=argparse.BooleanOptionalAction, help="default: the layer and the step")
     add("--implementation", choices=("mosaic", "xla"), help="default: the automatic choice")
     add("--torch-python", default=default.torch_python, help="the Python that has PyTorch")
     add("--tiny", action="store_true", help="shapes that a CPU can run, to try the benchmark")

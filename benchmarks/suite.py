@@ -14,6 +14,8 @@ from benchmarks.results import Record
 from benchmarks.settings import Settings
 from benchmarks.trial import Trial
 
+_PROFILED = ("layer", "step")
+
 
 def run(names: Sequence[str], settings: Settings, path: pathlib.Path) -> list[Record]:
     """Measures the cases of these levels that `settings.only` matches."""
@@ -57,7 +59,7 @@ def measure(cases: Sequence[Case], settings: Settings, path: pathlib.Path) -> li
             print(tables.text(tables.candidates(_save(trial, settings, path))), flush=True)
     # Last, since a profiler that has been attached may slow later launches.
     for trial in trials:
-        if settings.profile or (settings.profile is None and trial in steps):
+        if settings.profile or (settings.profile is None and trial.case.level in _PROFILED):
             say(f"profiling {trial.case.level}/{trial.case.name}")
             trial.profile()
             print(tables.text(tables.groups(_save(trial, settings, path))), flush=True)

@@ -24,6 +24,14 @@ def recording_failure(entry: Entry) -> Iterator[None]:
         entry.update(status="failed", message=f"{type(error).__name__}: {error}"[:_MESSAGE_LENGTH])
 
 
+def settling_seconds(seconds: float) -> float:
+    """How long to load the card before turns of `seconds`.
+
+    After a rest it overshoots its power limit, and pays that back about a second later.
+    """
+    return min(1.5, 5 * seconds)
+
+
 def seconds_per_call(run: Callable[[int], Any], calls: int) -> float:
     """Times `run(calls)`, which waits for the device, after some calls that are not timed.
 
@@ -47,6 +55,9 @@ def interleave(
     for name, burst in bursts.items():
         with recording_failure(entries[name]):
             latest[name] = burst(1)
+    for name in list(latest)[:1]:
+        with recording_failure(entries[name]):
+            bursts[name](1 + int(settling_seconds(seconds) / latest[name]))
     for index in range(rounds):
         for name in list(bursts)[:: -1 if index % 2 else 1]:
             if entries[name]["status"] != "failed":

@@ -18,7 +18,7 @@ class Trial:
 
     An entry's status is `"ok"`, `"wrong"` if its results are, `"failed"` if it raised, or
     `"skipped"` if it is not installed. A wrong candidate is timed, but no table shows its time.
-    Its `compile_seconds` pass while other programs compile; the level `compile` times ours alone.
+    Its `compile_seconds` pass while other programs compile; the level `compile` times one alone.
     """
 
     def __init__(self, case: Case, settings: Settings) -> None:
@@ -85,7 +85,8 @@ class Trial:
                 failure: Entry = {}
                 with recording_failure(failure):
                     inputs = self._builder.inputs.compiled()
-                    calls = max(1, math.ceil(1e3 * self._settings.seconds / entry["ms"]))
+                    seconds = timing.settling_seconds(self._settings.seconds)
+                    calls = max(1, math.ceil(1e3 * seconds / entry["ms"]))
                     entry["breakdown"] = breakdown.profile(program.start(inputs), calls)
                 if failure:
                     entry["note"] = f"no profile: {failure['message']}"

@@ -60,7 +60,7 @@ def test_a_level_is_checked_timed_and_recorded(level, tmp_path):
         assert entry.keys() >= {"ms", "spread", "temporary_bytes", "compile_seconds"}
         assert len(entry["samples_ms"]) == QUICK.rounds
         assert ("error" in entry) == (entry["peer"] == "coda")
-        assert ("breakdown" in entry) == (level == "step")
+        assert ("breakdown" in entry) == (level in ("layer", "step"))
 
 
 def test_each_kernel_is_cut_out_alone_at_its_real_shape():
@@ -111,11 +111,11 @@ def test_runs_merge_into_one_file_that_gives_tables_and_a_chart(tmp_path, capsys
     assert xml.etree.ElementTree.parse(chart).getroot().tag.endswith("svg")
 
 
-def test_candidates_take_turns_in_both_directions():
+def test_candidates_take_turns_in_both_directions_once_the_card_has_settled():
     turns, entries = [], {name: {"status": "ok"} for name in "ab"}
     bursts = {name: lambda calls, n=name: turns.append((n, calls)) or 0.25 for name in "ab"}
     timing.interleave(bursts, entries, seconds=1, rounds=2)
-    assert turns == [("a", 1), ("b", 1), ("a", 4), ("b", 4), ("b", 4), ("a", 4)]
+    assert turns == [("a", 1), ("b", 1), ("a", 7), ("a", 4), ("b", 4), ("b", 4), ("a", 4)]
     assert entries["a"]["ms"] == 250
 
 

@@ -24,6 +24,7 @@ from coda_jax.runtime.partition import partition
 _AGREEMENT = 1e-3  # Configs differ only in the order of float32 sums.
 _CALL_OPERATIONS = 2 * 10**11  # About 0.3 ms. A much shorter call would time Python, not the GPU.
 _MOST_LAUNCHES = 16
+_SETTLING_SECONDS = 1.5
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -137,12 +138,10 @@ class Bench:
             self.calls.update(zip(new, pool.map(self._compile, new), strict=True))
 
     def checked(self, configs: Iterable[GemmConfig]) -> dict[GemmConfig, Callable[[], Any]]:
-        calls, expected = (
-            {config: self.calls[config] for config in configs},
-            self.calls[self.trusted](),
-        )
+        calls = {config: self.calls[config] for config in configs}
+        expected = self.calls[self.trusted]()[0]
         for config, call in calls.items():
-            if not (error := float(_disagreement(call(), expected))) <= _AGREEMENT:
+            if not (error := float(_disagreement(call()[0], expected))) <= _AGREEMENT:
                 raise RuntimeError(f"{config} is off by {error:.2g} on {self.problem}")
         return calls
 
@@ -161,9 +160,13 @@ def race[K](calls: Mapping[K, Callable[[], Any]], seconds: float) -> dict[K, flo
 
     The card is limited by power, and its clock takes about a tenth of a second to settle under a
     new load. So the start of each turn is not timed, and shorter turns rank configs by their place
-    in the queue.
+    in the queue. After a rest the card also overshoots its limit, and pays that back about a second
+    later. That must be over before the first turn.
     """
-    counts = {key: 1 + int(seconds / 6 / _repeat(call, 4)) for key, call in calls.items()}
+    guesses = {key: _repeat(call, 4) for key, call in calls.items()}
+    first = next(iter(calls))
+    _repeat(calls[first], 1 + int(min(3 * seconds, _SETTLING_SECONDS) / guesses[first]))
+    counts = {key: 1 + int(seconds / 6 / guess) for key, guess in guesses.items()}
     samples: dict[K, list[float]] = {key: [] for key in calls}
     for key in (*calls, *reversed(list(calls))):
         _repeat(calls[key], counts[key])
