@@ -11,7 +11,7 @@ from coda_jax.pallas_kernels.schedule import Schedule
 
 _MULTIPROCESSORS = 132
 _RESIDENT_BYTES = 16 << 20  # How much of one operand a band tries to keep in L2.
-_HUGE_BYTES, _LONG_K = 100 << 20, 8192
+_HUGE_BYTES, _SHORT_K, _LONG_K = 100 << 20, 2048, 8192
 
 # The time for each multiply-add under sustained load, by (tile_m, tile_n, pingpong). The card is
 # limited by power, so this is mostly energy: a larger tile moves fewer bytes for each.
@@ -21,8 +21,8 @@ _RATES = {
     (192, 128, True): 0.975,
     (128, 128, False): 0.925,
     (64, 256, False): 0.93,
-    (128, 192, False): 0.935,
-    (192, 128, False): 0.935,
+    (128, 192, False): 0.92,
+    (192, 128, False): 0.92,
     (64, 256, True): 1.04,
     (64, 192, True): 1.1,
     (64, 128, True): 1.2,
@@ -41,13 +41,20 @@ def stagings(problem: Problem, base: GemmConfig) -> Iterator[GemmConfig]:
 
 
 def fitted(problem: Problem, base: GemmConfig) -> GemmConfig | None:
-    """The best of `stagings`: four stages matter most, then wide chunks, then two slots."""
+    """The best of `stagings`: four stages matter most, then wide chunks, then two slots.
+
+    When K is short the epilogue is much of the work, and wider chunks beat a fifth stage. But
+    beside the largest accumulator there are no registers to load them into.
+    """
+    is_crowded = problem.tiles_in and base.tile_m * base.tile_n == MAX_ACCUMULATOR
+    widens = sum(problem.ks) <= _SHORT_K and not is_crowded
 
     def merit(config: GemmConfig) -> tuple[int, ...]:
         slots = config.in_slots + config.out_slots
         return (
             min(config.stages, 4),
             min(config.chunk, 32),
+            slots * config.chunk if widens else 0,
             slots,
             min(config.stages, 5),
             config.chunk,
@@ -83,12 +90,14 @@ def cost(problem: Problem, config: GemmConfig) -> float:
         rate += 100 * max(1, len(problem.tiles_in) + len(problem.tiles_out)) / k
         # Operands far larger than L2 are read again in each wave, and this has the fewest waves.
         smaller = min(problem.m, problem.n * problem.ways) * k * problem.dtype.itemsize
-        rate *= 0.95 if is_largest and k >= _LONG_K and smaller > _HUGE_BYTES else 1.0
+        rate *= 0.97 if is_largest and k >= _LONG_K and smaller > _HUGE_BYTES else 1.0
     elif is_largest:  # Few registers are left for the epilogue.
-        rate += (40 * loaded**2 if config.tile_n == 192 else max(50, 20 * loaded**2)) / k
+        pressure = 10 * (loaded * min(len(problem.tiles_out), 2)) ** 2
+        rate += (pressure if config.tile_n == 192 else max(50, pressure)) / k
     # A cooperative step lasts longer, so fewer stages hide a load.
     rate *= {2: 1.5, 3: 1.08 if config.pingpong else 1.01}.get(config.stages, 1.0)
     rate *= 1.025 if config.stages == 3 and config.tile_m == config.tile_n else 1.0
+    rate *= 1.15 if config.stages == 3 and config.pingpong and config.tile_m == 192 else 1.0
     rate *= 1.08 if config.chunk < min(32, problem.group or 32) else 1.0
     rate *= 1.07 if problem.split_accumulators and config.tile_n == 128 else 1.0
     # The best multicast is of the weight, unless the rows' tile is at least twice as large.

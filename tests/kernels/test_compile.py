@@ -46,7 +46,7 @@ def test_llama_lowers_and_has_no_serialised_wgmma(preset, capfd):
         spills = compile_kernels(capfd, jax.value_and_grad(loss), params, batch_of(8, 2048))
     assert any(name.startswith("coda_swiglu_backward") for name in spills)
     assert len(spills) >= 10
-    assert max(spills.values()) <= 512, spills
+    assert max(spills.values()) <= 128, spills
 
 
 def test_every_schedule_compiles_with_no_serialised_wgmma(capfd):
