@@ -1,4 +1,4 @@
-"""Times the build of our training step, in a process that has built nothing else."""
+"""Times the build of a training step, in a process that has built nothing else."""
 
 import time
 from typing import Any
@@ -11,19 +11,19 @@ from benchmarks.settings import Settings
 from benchmarks.timing import Entry
 
 
-def measure(settings: Settings, cache: str) -> tuple[Entry, dict[str, Any]]:
-    """The times with `cache` as the folder of JAX's persistent cache, and the rest of a record."""
+def measure(settings: Settings, name: str, cache: str) -> tuple[Entry, dict[str, Any]]:
+    """A candidate's times, with JAX's persistent cache in `cache`, and the rest of a record."""
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     events: list[str] = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
     case = step.cases(settings)[0]
-    (ours,) = (candidate for candidate in case.candidates if candidate.name == "coda")
+    (candidate,) = (each for each in case.candidates if each.name == name)
     record = {"level": "compile", "name": case.name, "shape": case.shape, **machine.describe()}
-    shapes = programs.argument_shapes(case, ours)
+    shapes = programs.argument_shapes(case, candidate)
 
     start = time.perf_counter()
-    traced = programs.jitted(ours).trace(*shapes)
+    traced = programs.jitted(candidate).trace(*shapes)
     after_trace = time.perf_counter()
     lowered = traced.lower()
     after_lowering = time.perf_counter()
@@ -31,7 +31,7 @@ def measure(settings: Settings, cache: str) -> tuple[Entry, dict[str, Any]]:
     lowered.compile()
     is_hit = "/jax/compilation_cache/cache_hits" in events
     entry = {
-        "peer": "coda",
+        "peer": candidate.peer,
         "status": "ok",
         "trace_seconds": after_trace - start,
         "lower_seconds": after_lowering - after_trace,

@@ -24,7 +24,7 @@ def run(levels: Sequence[str], settings: Settings, path: pathlib.Path) -> bool:
     for group in filter(None, groups):
         try:
             if group == ["compile"]:
-                records.append(_compile_twice(settings, path))
+                records.append(_time_builds(settings, path))
             else:
                 share = _WHOLE_CARD if group == ["step"] else _BESIDE_PYTORCH
                 records += _in_new_process(share, "suite", "run", group, settings, path)
@@ -36,12 +36,12 @@ def run(levels: Sequence[str], settings: Settings, path: pathlib.Path) -> bool:
     return is_complete and bool(records) and all(map(results.is_sound, records))
 
 
-def _compile_twice(settings: Settings, path: pathlib.Path) -> results.Record:
+def _time_builds(settings: Settings, path: pathlib.Path) -> results.Record:
     entries = {}
     with tempfile.TemporaryDirectory() as cache:
-        for name in ("coda cold", "coda cached"):
+        for name in ("coda cold", "coda cached", "jax cold"):
             entries[name], record = _in_new_process(
-                _WHOLE_CARD, "compile_time", "measure", settings, cache
+                _WHOLE_CARD, "compile_time", "measure", settings, name.split()[0], cache
             )
             results.merge(path, record := record | {"candidates": entries})
     print(f"compile/{record['name']}\n{tables.text(tables.candidates(record))}", flush=True)

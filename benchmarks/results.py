@@ -33,7 +33,8 @@ def merge(path: pathlib.Path, record: Record) -> None:
 def fastest(record: Record, *peers: str) -> float | None:
     """The best median of these peers' candidates that were right, in milliseconds."""
     entries = [entry for entry in record["candidates"].values() if entry["peer"] in peers]
-    return min((entry["ms"] for entry in entries if entry["status"] == "ok"), default=None)
+    timed = [entry for entry in entries if entry["status"] == "ok" and "ms" in entry]
+    return min((entry["ms"] for entry in timed), default=None)
 
 
 def is_sound(record: Record) -> bool:
