@@ -60,7 +60,7 @@ def test_a_level_is_checked_timed_and_recorded(level, tmp_path):
         assert entry.keys() >= {"ms", "spread", "temporary_bytes", "compile_seconds"}
         assert len(entry["samples_ms"]) == QUICK.rounds
         assert ("error" in entry) == (entry["peer"] == "coda")
-        assert ("breakdown" in entry) == (level in ("layer", "step"))
+        assert ("breakdown" in entry) == (level in ("layer", "step") and entry["peer"] != "bare")
 
 
 def test_each_kernel_is_cut_out_alone_at_its_real_shape():
