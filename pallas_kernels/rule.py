@@ -21,8 +21,8 @@ _RATES = {
     (192, 128, True): 0.975,
     (128, 128, False): 0.925,
     (64, 256, False): 0.93,
-    (128, 192, False): 0.92,
-    (192, 128, False): 0.92,
+    (128, 192, False): 0.912,
+    (192, 128, False): 0.912,
     (64, 256, True): 1.04,
     (64, 192, True): 1.1,
     (64, 128, True): 1.2,
@@ -87,10 +87,10 @@ def cost(problem: Problem, config: GemmConfig) -> float:
     rate = _RATES[config.tile_m, config.tile_n, config.pingpong]
     is_largest = config.tile_m * config.tile_n == MAX_ACCUMULATOR
     if not config.pingpong:  # Nothing hides the epilogue.
-        rate += 100 * max(1, len(problem.tiles_in) + len(problem.tiles_out)) / k
+        rate += 100 * max(1, loaded + len(problem.tiles_out)) / k
         # Operands far larger than L2 are read again in each wave, and this has the fewest waves.
         smaller = min(problem.m, problem.n * problem.ways) * k * problem.dtype.itemsize
-        rate *= 0.97 if is_largest and k >= _LONG_K and smaller > _HUGE_BYTES else 1.0
+        rate *= 0.975 if is_largest and k >= _LONG_K and smaller > _HUGE_BYTES else 1.0
     elif is_largest:  # Few registers are left for the epilogue.
         pressure = 10 * (loaded * min(len(problem.tiles_out), 2)) ** 2
         rate += (pressure if config.tile_n == 192 else max(50, pressure)) / k
