@@ -131,6 +131,15 @@ def test_tuning_adds_the_fastest_config_to_a_file(pretend_hopper, tmp_path, monk
         assert launch(lambda x, w: scaled(x, w, "mosaic"), rows=16).config == fast
 
 
+def test_a_race_settles_the_card_and_then_times_turns_in_both_directions(monkeypatch):
+    loads = []
+    monkeypatch.setattr(measure, "_repeat", lambda call, n: loads.append((call, n * call)) or call)
+    assert measure.race({"slow": 0.02, "fast": 0.01}, 0.6) == {"slow": 0.02, "fast": 0.01}
+    _, _, (_, settling), *turns = loads
+    assert settling >= 1.5
+    assert [call for call, _ in turns[1::2]] == [0.02, 0.01, 0.01, 0.02]
+
+
 def test_a_config_that_disagrees_stops_the_tuner():
     program, problem = KERNELS[launch(lambda x, w: scaled(x, w, "interpret"), rows=16).name]
     with jax.default_device(jax.devices("cpu")[0]):
