@@ -11,7 +11,9 @@ if shutil.which("nvidia-smi") is None:
     # The CUDA plugin may be installed only to compile, and would fail to find a device.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
-    # Arrays are small, so LLVM's optimiser would cost more than it saves.
+    # Arrays are small, so LLVM's optimiser would cost more than it saves. It changes rounding, so
+    # the processes that tests start must do without it too.
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # On a GPU, tuning the references' GEMMs would take most of the time.

@@ -29,13 +29,6 @@ SAMPLES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _compile_quickly():
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 def toy(*candidates, name="toy", **options):
     plain = Candidate("jax", lambda x: (x, 2 * x), against=None)
     shape = {"m": 32, "n": 32, "k": 32}
