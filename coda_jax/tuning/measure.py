@@ -139,9 +139,9 @@ class Bench:
 
     def checked(self, configs: Iterable[GemmConfig]) -> dict[GemmConfig, Callable[[], Any]]:
         calls = {config: self.calls[config] for config in configs}
-        expected = self.calls[self.trusted]()[0]
+        expected = self.calls[self.trusted]()
         for config, call in calls.items():
-            if not (error := float(_disagreement(call()[0], expected))) <= _AGREEMENT:
+            if not (error := float(_disagreement(call(), expected))) <= _AGREEMENT:
                 raise RuntimeError(f"{config} is off by {error:.2g} on {self.problem}")
         return calls
 
