@@ -30,6 +30,10 @@ _RATES = {
 }
 
 
+def _is_largest(config: GemmConfig) -> bool:
+    return config.tile_m * config.tile_n == MAX_ACCUMULATOR
+
+
 def stagings(problem: Problem, base: GemmConfig) -> Iterator[GemmConfig]:
     """`base` with each choice of staging buffers, and the deepest pipeline that then fits."""
     for chunk in (problem.group,) if problem.group else (64, 32, 16):
@@ -46,7 +50,7 @@ def fitted(problem: Problem, base: GemmConfig) -> GemmConfig | None:
     When K is short the epilogue is much of the work, and wider chunks beat a fifth stage. But
     beside the largest accumulator there are no registers to load them into.
     """
-    is_crowded = problem.tiles_in and base.tile_m * base.tile_n == MAX_ACCUMULATOR
+    is_crowded = problem.tiles_in and _is_largest(base)
     widens = sum(problem.ks) <= _SHORT_K and not is_crowded
 
     def merit(config: GemmConfig) -> tuple[int, ...]:
@@ -85,7 +89,7 @@ def cost(problem: Problem, config: GemmConfig) -> float:
     """An estimate of the time, in arbitrary units, fitted to measurements on an H200."""
     k, loaded = sum(problem.ks), sum(not tile.repeated for tile in problem.tiles_in)
     rate = _RATES[config.tile_m, config.tile_n, config.pingpong]
-    is_largest = config.tile_m * config.tile_n == MAX_ACCUMULATOR
+    is_largest = _is_largest(config)
     if not config.pingpong:  # Nothing hides the epilogue.
         rate += 100 * max(1, loaded + len(problem.tiles_out)) / k
         # Operands far larger than L2 are read again in each wave, and this has the fewest waves.
