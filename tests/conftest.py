@@ -15,6 +15,7 @@ if shutil.which("nvidia-smi") is None:
     # the processes that tests start must do without it too.
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)
+os.environ.setdefault("PJRT_NPROC", "8")  # With fewer CPU threads, the interpreter can hang.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # On a GPU, tuning the references' GEMMs would take most of the time.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from coda_jax.runtime import interpreter
+
 Implementation = Literal["mosaic", "interpret", "xla", "autodiff"]
 KERNEL_DTYPES = (jnp.bfloat16, jnp.float16)
 H100_MULTIPROCESSORS = 132
@@ -47,6 +49,8 @@ def check(implementation: Implementation | None, dtype: Any) -> None:
     names = (*typing.get_args(Implementation), None)
     if implementation not in names:
         raise ValueError(f"implementation must be one of {names}, got {implementation!r}")
+    if implementation == "interpret":
+        interpreter.warn_of_few_threads()
     if dtype in KERNEL_DTYPES:
         return
     reason = f"x must be bfloat16 or float16, and is {dtype}"
