@@ -67,7 +67,10 @@ class Rows:
         context = jax.sharding.get_abstract_mesh()
         mesh = aval.sharding.mesh if context.empty else context
         varying = aval.manual_axis_type.varying
-        if not mesh.explicit_axes and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes):
+        is_whole = not mesh.explicit_axes and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
+        # A bare kernel's results would lose a mesh that only the arrays carry. Later layers would
+        # then have other types than the first, and JAX would build their kernels again.
+        if is_whole and (mesh.empty or not context.empty):
             return cls(shape, None, ((),) * len(shape), varying)
         spec = [_axes(entry) for entry in (*aval.sharding.spec, *[None] * len(shape))[: len(shape)]]
         if found := _auto_row_axes(mesh, shape):

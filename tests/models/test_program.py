@@ -27,14 +27,16 @@ def lower(fn, *args):
         return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
-def lower_step(layers, shape=SHAPE, trained=nnx.Param, **changes):
+def lower_step(layers, shape=SHAPE, trained=nnx.Param, sharding=None, **changes):
     model = abstract(tiny(**WIDTHS, num_hidden_layers=layers, **changes), implementation="mosaic")
     graph, params, frozen = nnx.split(model, trained, ...)
 
     def loss(params, frozen, tokens):
         return nnx.merge(graph, params, frozen).loss(tokens, tokens)
 
-    return lower(jax.value_and_grad(loss), params, frozen, jax.ShapeDtypeStruct(shape, jnp.int32))
+    args = params, frozen, jax.ShapeDtypeStruct(shape, jnp.int32)
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    return lower(jax.value_and_grad(loss), *args)
 
 
 def lines(program):
@@ -95,9 +97,19 @@ def test_backward_only_the_pullback_of_rope_is_outside_kernels_and_gemms(program
         assert rest == [KERNEL, KERNEL, KERNEL, GEMM]
 
 
+def assert_each_kernel_is_lowered_once(program):
+    calls = re.findall(rf"custom_call @{KERNEL}(.*)", program)
+    names = {re.search(r"coda_\w+?_\d+x\d+x\d+_[0-9a-f]{8}", call)[0] for call in calls}
+    assert 9 <= len(calls) == len(names) < 16
+
+
 def test_sixteen_layers_lower_each_distinct_kernel_once(program):
-    kernels = re.findall(rf"custom_call @{KERNEL}(.*)", program)
-    assert 9 <= len(kernels) == len(set(kernels)) < 16
+    assert_each_kernel_is_lowered_once(program)
+
+
+def test_a_mesh_that_only_the_arguments_carry_adds_no_kernels():
+    mesh = jax.make_mesh((1,), ("data",), (AxisType.Auto,))
+    assert_each_kernel_is_lowered_once(lower_step(3, sharding=jax.NamedSharding(mesh, jax.P())))
 
 
 def test_an_odd_length_is_padded_once_and_not_in_each_layer():

@@ -93,6 +93,13 @@ def test_the_mesh_may_come_from_the_arguments(kind):
 
 
 @axis_types
+def test_a_mesh_of_one_device_may_come_from_the_arguments(kind):
+    args = problem()
+    found = jax.jit(step("xla", chunk_size=5))(*placed(args, mesh_of(kind, data=1)))
+    assert_close(found, reference(step("xla"), *args), 1e-5)
+
+
+@axis_types
 def test_other_shardings_give_the_right_result(kind):
     args, mesh = problem(), mesh_of(kind, data=2, model=2)
     w, x, table, labels = placed(args, mesh, rows=P("data", "model"), weights=P("model"))
@@ -151,14 +158,12 @@ def test_the_kernel_path_sums_no_activation(how):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("how", ["shard_map", AxisType.Explicit, AxisType.Auto], ids=str)
-def test_a_mesh_of_one_gpu(how):
-    args, mesh = (
-        problem(BF16),
-        mesh_of(AxisType.Explicit if how == "shard_map" else how, "gpu", data=1),
-    )
+@axis_types
+@pytest.mark.parametrize("how", ["shard_map", "set_mesh", "arguments"])
+def test_a_mesh_of_one_gpu(how, kind):
+    args, mesh = problem(BF16), mesh_of(kind, "gpu", data=1)
     whole = step("mosaic", reduction="sum")
-    with contextlib.nullcontext() if how == "shard_map" else jax.set_mesh(mesh):
+    with jax.set_mesh(mesh) if how == "set_mesh" else contextlib.nullcontext():
         found = jax.jit(by_hand("mosaic", mesh) if how == "shard_map" else whole)(
             *placed(args, mesh)
         )
