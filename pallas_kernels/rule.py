@@ -10,7 +10,7 @@ from coda_jax.pallas_kernels.problem import Problem
 from coda_jax.pallas_kernels.schedule import Schedule
 
 _MULTIPROCESSORS = 132
-_RESIDENT_BYTES = 16 << 20  # How much of one operand a band tries to keep in L2.
+_RESIDENT_BYTES = 8 << 20  # How much of one operand a band tries to keep in L2.
 _HUGE_BYTES, _SHORT_K, _LONG_K = 100 << 20, 2048, 8192
 
 # The time for each multiply-add under sustained load, by (tile_m, tile_n, pingpong). The card is
@@ -34,6 +34,17 @@ def _is_largest(config: GemmConfig) -> bool:
     return config.tile_m * config.tile_n == MAX_ACCUMULATOR
 
 
+def _crowding(problem: Problem, config: GemmConfig) -> int:
+    """From 0 up, how much the epilogue's tiles need the registers that the accumulator holds."""
+    loaded = sum(not tile.repeated for tile in problem.tiles_in)
+    return loaded * min(len(problem.tiles_out), 2) if _is_largest(config) else 0
+
+
+def _least_chunk(problem: Problem, config: GemmConfig) -> int:
+    """A narrower chunk than this only adds barriers."""
+    return 16 if config.pingpong and _crowding(problem, config) >= 4 else 32
+
+
 def stagings(problem: Problem, base: GemmConfig) -> Iterator[GemmConfig]:
     """`base` with each choice of staging buffers, and the deepest pipeline that then fits."""
     for chunk in (problem.group,) if problem.group else (64, 32, 16):
@@ -51,17 +62,17 @@ def fitted(problem: Problem, base: GemmConfig) -> GemmConfig | None:
     beside the largest accumulator there are no registers to load them into.
     """
     is_crowded = problem.tiles_in and _is_largest(base)
-    widens = sum(problem.ks) <= _SHORT_K and not is_crowded
+    widens, least = sum(problem.ks) <= _SHORT_K and not is_crowded, _least_chunk(problem, base)
 
     def merit(config: GemmConfig) -> tuple[int, ...]:
         slots = config.in_slots + config.out_slots
         return (
             min(config.stages, 4),
-            min(config.chunk, 32),
+            min(config.chunk, least),
             slots * config.chunk if widens else 0,
             slots,
             min(config.stages, 5),
-            config.chunk,
+            config.chunk if least > 16 else -config.chunk,
         )
 
     return max(stagings(problem, base), key=merit, default=None)
@@ -75,9 +86,7 @@ def ordered(problem: Problem, config: GemmConfig) -> GemmConfig:
     sizes = (problem.m, problem.n * problem.ways)
     steps = (config.block_m * config.cluster[0], config.tile_n * config.cluster[1])
     resident = _RESIDENT_BYTES // (sum(problem.ks) * problem.dtype.itemsize)
-    if len(problem.tiles_in) + len(problem.tiles_out) > 3:
-        resident //= 2  # The epilogue's tiles stream through L2 as well.
-    resident = min(max(resident, 2048), 8192)  # Never narrower than one square wave of tiles.
+    resident = min(max(resident, 2048), 4096)  # Never narrower than one square wave of tiles.
     bands = [math.ceil(size / resident) for size in sizes]
     reads = [sizes[axis] + bands[axis] * sizes[1 - axis] for axis in (0, 1)]
     axis = 1 if bands[1] == 1 or reads[1] < 0.75 * reads[0] else 0
@@ -96,16 +105,18 @@ def cost(problem: Problem, config: GemmConfig) -> float:
         smaller = min(problem.m, problem.n * problem.ways) * k * problem.dtype.itemsize
         rate *= 0.975 if is_largest and k >= _LONG_K and smaller > _HUGE_BYTES else 1.0
     elif is_largest:  # Few registers are left for the epilogue.
-        pressure = 10 * (loaded * min(len(problem.tiles_out), 2)) ** 2
+        pressure = (7.5 if config.chunk == 16 else 10) * _crowding(problem, config) ** 2
         rate += (pressure if config.tile_n == 192 else max(50, pressure)) / k
     # A cooperative step lasts longer, so fewer stages hide a load.
     rate *= {2: 1.5, 3: 1.08 if config.pingpong else 1.01}.get(config.stages, 1.0)
     rate *= 1.025 if config.stages == 3 and config.tile_m == config.tile_n else 1.0
     rate *= 1.15 if config.stages == 3 and config.pingpong and config.tile_m == 192 else 1.0
-    rate *= 1.08 if config.chunk < min(32, problem.group or 32) else 1.0
+    rate *= 1.08 if config.chunk < min(_least_chunk(problem, config), problem.group or 32) else 1.0
     rate *= 1.07 if problem.split_accumulators and config.tile_n == 128 else 1.0
-    # The best multicast is of the weight, unless the rows' tile is at least twice as large.
-    best = (1, 2) if config.block_m >= 2 * config.tile_n else (2, 1)
+    # The best multicast is of the weight, unless the rows' tile is at least twice as large, or two
+    # tiles span the output, so that the rows are read only once.
+    spans = math.ceil(problem.n * problem.ways / config.tile_n) == 2
+    best = (1, 2) if spans or config.block_m >= 2 * config.tile_n else (2, 1)
     rate *= 1.0 if config.cluster == best else 1.06 if config.cluster == (1, 1) else 1.015
 
     schedule = Schedule(problem, config, _MULTIPROCESSORS)
