@@ -168,8 +168,8 @@ def test_a_profile_counts_launches_for_one_call():
 
 def test_the_published_results_open_and_hold_the_headline():
     root = pathlib.Path(__file__).parents[1]
-    records = results.load(root / "docs" / "benchmark.json")
-    assert all(map(results.is_sound, records.values()))
+    records, h200 = (results.load(root / f"docs/benchmark{card}.json") for card in ("", "-h200"))
+    assert all(map(results.is_sound, [*records.values(), *h200.values()]))
     step = records["step/llama-3.2-1b"]
     ours, plain = results.fastest(step, "coda"), results.fastest(step, "jax", "jax-triton")
     assert f"{ours:.1f} ms | {plain:.1f} ms" in (root / "README.md").read_text()
