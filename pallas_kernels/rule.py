@@ -34,10 +34,14 @@ def _is_largest(config: GemmConfig) -> bool:
     return config.tile_m * config.tile_n == MAX_ACCUMULATOR
 
 
+def _loaded_tiles(problem: Problem) -> int:
+    """The epilogue's tile operands that come from memory. A repeated one stays in L2."""
+    return sum(not tile.repeated for tile in problem.tiles_in)
+
+
 def _crowding(problem: Problem, config: GemmConfig) -> int:
     """From 0 up, how much the epilogue's tiles need the registers that the accumulator holds."""
-    loaded = sum(not tile.repeated for tile in problem.tiles_in)
-    return loaded * min(len(problem.tiles_out), 2) if _is_largest(config) else 0
+    return _loaded_tiles(problem) * min(len(problem.tiles_out), 2) if _is_largest(config) else 0
 
 
 def _least_chunk(problem: Problem, config: GemmConfig) -> int:
@@ -59,7 +63,8 @@ def fitted(problem: Problem, base: GemmConfig) -> GemmConfig | None:
     """The best of `stagings`: four stages matter most, then wide chunks, then two slots.
 
     When K is short the epilogue is much of the work, and wider chunks beat a fifth stage. But
-    beside the largest accumulator there are no registers to load them into.
+    beside the largest accumulator there are no registers to load them into, and an epilogue that
+    would spill there takes the narrowest chunk.
     """
     is_crowded = problem.tiles_in and _is_largest(base)
     widens, least = sum(problem.ks) <= _SHORT_K and not is_crowded, _least_chunk(problem, base)
@@ -96,7 +101,7 @@ def ordered(problem: Problem, config: GemmConfig) -> GemmConfig:
 
 def cost(problem: Problem, config: GemmConfig) -> float:
     """An estimate of the time, in arbitrary units, fitted to measurements on an H200."""
-    k, loaded = sum(problem.ks), sum(not tile.repeated for tile in problem.tiles_in)
+    k, loaded = sum(problem.ks), _loaded_tiles(problem)
     rate = _RATES[config.tile_m, config.tile_n, config.pingpong]
     is_largest = _is_largest(config)
     if not config.pingpong:  # Nothing hides the epilogue.

@@ -77,6 +77,10 @@ def with_gradients(fn):
     return both
 
 
+def shapes_on(sharding, tree):
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
 def lower_for_cuda(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))
 
@@ -135,7 +139,7 @@ def h100s(count=1):
 def compile_kernels(capfd, fn, *args):
     """Each kernel of `fn` by name, with its spilled bytes. None may have its wgmmas serialised."""
     sharding = jax.NamedSharding(jax.sharding.Mesh(h100s(), ("data",)), jax.P())
-    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    args = shapes_on(sharding, args)
     # The log is read from stdout: a dump to a folder holds every MLIR pass, and doubles the time.
     with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
         jax.jit(fn).lower(*args).compile()

@@ -12,6 +12,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 from coda_jax.models.attention import Attention
+from tests.harness import shapes_on
 from tests.models.helpers import abstract, pretend_cudnn, tiny
 
 # No weight has a dimension that 5 divides, so that factor marks the activations.
@@ -34,8 +35,7 @@ def lower_step(layers, shape=SHAPE, trained=nnx.Param, sharding=None, **changes)
     def loss(params, frozen, tokens):
         return nnx.merge(graph, params, frozen).loss(tokens, tokens)
 
-    args = params, frozen, jax.ShapeDtypeStruct(shape, jnp.int32)
-    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    args = shapes_on(sharding, (params, frozen, jax.ShapeDtypeStruct(shape, jnp.int32)))
     return lower(jax.value_and_grad(loss), *args)
 
 
