@@ -4,7 +4,6 @@ from coda_jax.chain import chain
 from coda_jax.explain import Explanation, explain
 from coda_jax.gemm import gemm
 from coda_jax.ir.importer import EpilogueError
-from coda_jax.loss import LossStats, linear_cross_entropy
 from coda_jax.operands import column_index, per_column, per_row, repeated, row_index, scalar, tile
 from coda_jax.ops import (
     RMSNorm,
@@ -15,18 +14,20 @@ from coda_jax.ops import (
     linear_swiglu,
     rope_table,
 )
+from coda_jax.ops.loss import LossStats, linear_cross_entropy
 from coda_jax.pallas_kernels.config import GemmConfig
-from coda_jax.runtime.implementation import default_implementation
+from coda_jax.runtime.implementation import Implementation, default_implementation
 from coda_jax.runtime.sharding import row_axis
+from coda_jax.runtime.table import use_tuning
 from coda_jax.stateful import row_logsumexp
 from coda_jax.stream import Stream
 from coda_jax.tuning.search import tune
-from coda_jax.tuning.table import use_tuning
 
 __all__ = [
     "EpilogueError",
     "Explanation",
     "GemmConfig",
+    "Implementation",
     "LossStats",
     "RMSNorm",
     "Stream",

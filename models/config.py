@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from coda_jax.models import checks
-from coda_jax.models.rope import RopeScaling
+from coda_jax.models.layers.rope import RopeScaling
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 

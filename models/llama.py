@@ -11,15 +11,16 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 import coda_jax as coda
-from coda_jax.models import checks, layers, pretrained
-from coda_jax.models.attention import pad_to
-from coda_jax.models.block import LlamaBlock
+from coda_jax import Implementation
+from coda_jax.model_support import over_rows
+from coda_jax.models import checks, layers
 from coda_jax.models.config import LlamaConfig
-from coda_jax.models.context import Context
-from coda_jax.models.embedding import look_up
+from coda_jax.models.hf import checkpoint
 from coda_jax.models.layers import Norm, Projection
-from coda_jax.runtime.implementation import Implementation
-from coda_jax.runtime.sharding import over_rows
+from coda_jax.models.layers.attention import pad_to
+from coda_jax.models.layers.block import LlamaBlock
+from coda_jax.models.layers.context import Context
+from coda_jax.models.layers.embedding import look_up
 
 
 class Llama(nnx.Module):
@@ -147,10 +148,10 @@ class Llama(nnx.Module):
             dtype, param_dtype, implementation, remat, recompute_swiglu: As for the constructor.
             sharding: Says where each tensor goes, given its shape and dtype.
         """
-        folder = pretrained.resolve(folder_or_hub_id)
+        folder = checkpoint.resolve(folder_or_hub_id)
         build = functools.partial(
             cls,
-            pretrained.read_config(folder),
+            checkpoint.read_config(folder),
             dtype=dtype,
             param_dtype=param_dtype,
             implementation=implementation,
@@ -158,7 +159,7 @@ class Llama(nnx.Module):
             recompute_swiglu=recompute_swiglu,
         )
         model = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
-        nnx.update(model, pretrained.read_parameters(folder, layers.parameters(model), sharding))
+        nnx.update(model, checkpoint.read_parameters(folder, layers.parameters(model), sharding))
         return model
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -166,7 +167,7 @@ class Llama(nnx.Module):
 
         In a run of several processes all must call it, and the first one writes.
         """
-        pretrained.write(folder, self.config, layers.parameters(self))
+        checkpoint.write(folder, self.config, layers.parameters(self))
 
     def _head(self) -> jax.Array:
         holder = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head

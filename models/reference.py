@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from coda_jax.models import rope
 from coda_jax.models.config import LlamaConfig
+from coda_jax.models.layers import rope
 
 type Params = dict[Any, Any]
 

@@ -10,7 +10,8 @@ import pytest
 import coda_jax
 
 ROOT = pathlib.Path(__file__).parent.parent
-PUBLIC = sorted({getattr(coda_jax, name).__module__ for name in coda_jax.__all__})
+_HOMES = {getattr(coda_jax, name).__module__ for name in coda_jax.__all__}
+PUBLIC = sorted(home for home in _HOMES if home.startswith("coda_jax"))
 
 
 @pytest.mark.parametrize("name", PUBLIC)

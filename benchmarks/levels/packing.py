@@ -13,7 +13,7 @@ from benchmarks.case import BF16, Candidate, Case, with_gradients
 from benchmarks.draw import Draw
 from benchmarks.levels.step import configuration
 from benchmarks.settings import Settings
-from coda_jax.models.attention import Attention, choose_backend
+from coda_jax.models.layers.attention import Attention, choose_backend
 
 _DOCUMENTS = 4
 

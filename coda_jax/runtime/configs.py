@@ -3,7 +3,7 @@
 from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.config import GemmConfig, misfit
 from coda_jax.pallas_kernels.problem import Problem
-from coda_jax.tuning import table
+from coda_jax.runtime import table
 
 
 def obstacle(problem: Problem) -> str | None:

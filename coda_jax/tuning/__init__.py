@@ -1,1 +1,1 @@
-"""Measures configs, and keeps the results in tables."""
+"""Measures the configs of a function's kernels."""

@@ -8,9 +8,9 @@ from typing import Any
 from coda_jax.explain import explain
 from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.config import GemmConfig
-from coda_jax.runtime import implementation
+from coda_jax.runtime import implementation, table
 from coda_jax.runtime.mosaic import KERNELS
-from coda_jax.tuning import candidates, measure, table
+from coda_jax.tuning import candidates, measure
 
 _MARGIN = 0.995  # A challenger must win by more than the noise.
 

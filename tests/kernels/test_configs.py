@@ -9,7 +9,7 @@ import pytest
 import coda_jax as coda
 from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.problem import Problem, Reduction, RowIn, TileIn, TileOut
-from coda_jax.tuning import table
+from coda_jax.runtime import table
 from tests.harness import BF16, TOLERANCE, normal, reference, weight
 from tests.numerics import assert_close
 

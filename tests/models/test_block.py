@@ -9,7 +9,7 @@ from flax import linen, nnx
 
 import coda_jax as coda
 from coda_jax.models import LlamaBlock, layers, reference
-from coda_jax.models.context import Context
+from coda_jax.models.layers.context import Context
 from tests.models.helpers import (
     bind,
     block_results,

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 import pytest
 
-from coda_jax.models import LlamaConfig, hf_config, layers, rope
+from coda_jax.models import LlamaConfig, layers
+from coda_jax.models.hf import config as hf_config
+from coda_jax.models.layers import rope
 from coda_jax.models.presets import PRESETS
 from tests.models.helpers import TINY, abstract, tiny
 

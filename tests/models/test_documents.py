@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from coda_jax.models import documents
+from coda_jax.models.layers import documents
 from tests.models.helpers import runs
 
 # Padding on either side, an id that comes back, one whole document, and single tokens.

@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 from coda_jax.models import Llama, layers, reference
-from coda_jax.models.attention import Attention
+from coda_jax.models.layers.attention import Attention
 from coda_jax.models.presets import PRESETS
 from tests.models.helpers import (
     batch,

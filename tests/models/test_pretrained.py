@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from coda_jax.models import Llama, hf_config, layers, pretrained, reference
+from coda_jax.models import Llama, layers, reference
+from coda_jax.models.hf import checkpoint
+from coda_jax.models.hf import config as hf_config
 from tests.models.fixtures import seeded
 from tests.models.helpers import build, tiny
 
@@ -52,14 +54,14 @@ def test_an_export_holds_what_was_read(family, tmp_path):
     model = Llama.from_pretrained(tmp_path)
     model.save_pretrained(tmp_path / "new" / "export")
     chex.assert_trees_all_equal(load_file(tmp_path / "new/export/model.safetensors"), tensors)
-    assert pretrained.read_config(tmp_path / "new/export") == model.config
+    assert checkpoint.read_config(tmp_path / "new/export") == model.config
 
 
 def test_shards_replace_an_earlier_export_and_are_read_onto_a_mesh(tmp_path, monkeypatch):
     build(tiny(num_hidden_layers=2)).save_pretrained(tmp_path)
     (tmp_path / "tokenizer.json").write_text("{}")
     model = build(tiny(), param_dtype=jnp.bfloat16)
-    monkeypatch.setattr(pretrained, "_SHARD_BYTES", 24_000)
+    monkeypatch.setattr(checkpoint, "_SHARD_BYTES", 24_000)
     model.save_pretrained(tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "config.json",
@@ -109,7 +111,7 @@ def test_reading_holds_about_one_tensor_besides_the_model(tmp_path):
     )
     tracemalloc.start()
     try:
-        params = pretrained.read_parameters(tmp_path, expected)
+        params = checkpoint.read_parameters(tmp_path, expected)
         kept, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType
 
-from coda_jax.models.attention import Attention
+from coda_jax.models.layers.attention import Attention
 from tests.harness import shapes_on
 from tests.models.helpers import abstract, pretend_cudnn, tiny
 

@@ -17,9 +17,9 @@ from coda_jax.models.cli import app
 from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.config import misfit
 from coda_jax.pallas_kernels.problem import Problem, Reduction, TileIn, TileOut
-from coda_jax.runtime import implementation
+from coda_jax.runtime import implementation, table
 from coda_jax.runtime.mosaic import KERNELS
-from coda_jax.tuning import candidates, measure, table
+from coda_jax.tuning import candidates, measure
 from tests.harness import BF16, F32, h100s, normal, weight
 from tests.numerics import assert_close
 

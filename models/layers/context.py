@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import coda_jax as coda
-from coda_jax.models import attention, checks, documents, rope
-from coda_jax.models.attention import Attention
+from coda_jax import Implementation
+from coda_jax.model_support import over_rows
+from coda_jax.models import checks
 from coda_jax.models.config import LlamaConfig
-from coda_jax.runtime.implementation import Implementation
-from coda_jax.runtime.sharding import over_rows
+from coda_jax.models.layers import attention, documents, rope
+from coda_jax.models.layers.attention import Attention
 
 
 class Context(NamedTuple):

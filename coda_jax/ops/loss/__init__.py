@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from coda_jax import checks
-from coda_jax.loss import rules
-from coda_jax.loss.head import F32, Head, Inputs, LossStats
+from coda_jax.ops.loss import rules
+from coda_jax.ops.loss.head import F32, Head, Inputs, LossStats
 from coda_jax.pallas_kernels.kernel import COLUMN_MULTIPLE, ROW_MULTIPLE
 from coda_jax.runtime import implementation as implementations
 from coda_jax.runtime.implementation import Implementation

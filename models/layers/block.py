@@ -9,11 +9,11 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 import coda_jax as coda
+from coda_jax import Implementation
 from coda_jax.models import checks, layers
 from coda_jax.models.config import LlamaConfig
-from coda_jax.models.context import Context
 from coda_jax.models.layers import Norm, Params, Projection
-from coda_jax.runtime.implementation import Implementation
+from coda_jax.models.layers.context import Context
 
 
 class _Settings(NamedTuple):

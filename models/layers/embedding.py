@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from coda_jax.runtime.modes import reverse_mode_only
-from coda_jax.runtime.sharding import vary_together
+from coda_jax.model_support import reverse_mode_only, vary_together
 
 
 def _rows(table: jax.Array, indices: jax.Array, fill: float = jnp.nan) -> jax.Array:

@@ -8,10 +8,9 @@ from typing import Literal, Self
 import jax
 import jax.numpy as jnp
 
-from coda_jax._jax_private import cudnn_packed_attention
-from coda_jax.models import documents
-from coda_jax.runtime.implementation import Implementation
-from coda_jax.runtime.sharding import over_rows
+from coda_jax import Implementation
+from coda_jax.model_support import cudnn_packed_attention, over_rows
+from coda_jax.models.layers import documents
 
 type Backend = Literal["cudnn", "xla"]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from coda_jax.autodiff import custom_rule
-from coda_jax.loss.head import F32, Head, Inputs
+from coda_jax.ops.loss.head import F32, Head, Inputs
 from coda_jax.runtime.sharding import vary
 
 

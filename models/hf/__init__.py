@@ -1,0 +1,1 @@
+"""Hugging Face's configs and checkpoints."""
