@@ -15,7 +15,8 @@ from coda_jax import Implementation
 from coda_jax.model_support import over_rows
 from coda_jax.models import checks, layers
 from coda_jax.models.config import LlamaConfig
-from coda_jax.models.hf import checkpoint
+from coda_jax.models.hf import checkpoint, hub
+from coda_jax.models.labels import IGNORED, PADDING, counted
 from coda_jax.models.layers import Norm, Projection
 from coda_jax.models.layers.attention import pad_to
 from coda_jax.models.layers.block import LlamaBlock
@@ -117,8 +118,8 @@ class Llama(nnx.Module):
         x = self._features(tokens, positions, segment_ids, max_documents)
         labels = checks.integers("labels", labels, x.shape[:2])
         if segment_ids is not None:
-            ignored = head_options.get("ignore_index", -100)
-            labels = jnp.where(jnp.asarray(segment_ids) == 0, ignored, labels)
+            ignored = head_options.get("ignore_index", IGNORED)
+            labels = jnp.where(counted(labels, jnp.asarray(segment_ids), ignored), labels, ignored)
         return coda.linear_cross_entropy(
             x,
             self._head(),
@@ -148,7 +149,7 @@ class Llama(nnx.Module):
             dtype, param_dtype, implementation, remat, recompute_swiglu: As for the constructor.
             sharding: Says where each tensor goes, given its shape and dtype.
         """
-        folder = checkpoint.resolve(folder_or_hub_id)
+        folder = hub.resolve(folder_or_hub_id)
         build = functools.partial(
             cls,
             checkpoint.read_config(folder),
@@ -162,12 +163,15 @@ class Llama(nnx.Module):
         nnx.update(model, checkpoint.read_parameters(folder, layers.parameters(model), sharding))
         return model
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], dtype: DTypeLike | None = None
+    ) -> None:
         """Writes a checkpoint that `transformers` loads. Needs the extra `hf`.
 
         In a run of several processes all must call it, and the first one writes.
         """
-        checkpoint.write(folder, self.config, layers.parameters(self))
+        dtype = None if dtype is None else checks.float_dtype("dtype", dtype)
+        checkpoint.write(folder, self.config, layers.parameters(self), dtype)
 
     def _head(self) -> jax.Array:
         holder = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
@@ -197,7 +201,7 @@ class Llama(nnx.Module):
             pad=True,
         )
         if segment_ids is not None:
-            tokens = jnp.where(jnp.asarray(segment_ids) == 0, 0, tokens)
+            tokens = jnp.where(jnp.asarray(segment_ids) == PADDING, 0, tokens)
         with jax.named_scope("embedding"):
             # Cast first, so that a sharded table is gathered in the narrow dtype.
             table = jnp.asarray(self.embed_tokens.weight.get_value(), self.dtype)

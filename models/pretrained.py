@@ -1,5 +1,6 @@
 """Finds a pretrained model's files."""
 
-from coda_jax.models.hf.checkpoint import read_config, resolve
+from coda_jax.models.hf.checkpoint import read_config
+from coda_jax.models.hf.hub import resolve
 
 __all__ = ["read_config", "resolve"]

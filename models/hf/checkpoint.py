@@ -1,14 +1,10 @@
 """Reads and writes Hugging Face checkpoints: a folder with `config.json` and safetensors files."""
 
 import contextlib
-import importlib
-import json
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -18,6 +14,7 @@ from jax.experimental import multihost_utils
 from coda_jax.models import layers
 from coda_jax.models.config import LlamaConfig
 from coda_jax.models.hf import config as hf_config
+from coda_jax.models.hf import hub
 from coda_jax.models.layers import Params
 
 _CONFIG = "config.json"
@@ -26,37 +23,14 @@ _INDEX = "model.safetensors.index.json"
 _SHARDS = "model-*-of-*.safetensors"
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
-_DOWNLOADS = (
-    *(_CONFIG, _INDEX, "model*.safetensors", "generation_config.json", "chat_template.*"),
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
-)
 
 # Writing holds one file's tensors in host memory.
 _SHARD_BYTES = 2 * 2**30
 
 
-def resolve(folder_or_hub_id: str | os.PathLike[str]) -> Path:
-    """The folder of a checkpoint. A hub id that names no folder is downloaded first."""
-    folder = Path(folder_or_hub_id).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists():
-        raise NotADirectoryError(f"{folder} is a file: expected the folder that holds {_CONFIG}")
-    hub_id = r"\w[\w.-]*/\w[\w.-]*"
-    if not isinstance(folder_or_hub_id, str) or not re.fullmatch(hub_id, folder_or_hub_id):
-        raise FileNotFoundError(f"{folder} is neither a folder nor a hub id such as 'owner/name'")
-    hub = _optional("huggingface_hub")
-    try:
-        return Path(hub.snapshot_download(folder_or_hub_id, allow_patterns=list(_DOWNLOADS)))
-    except Exception as error:  # Each release of the client has its own network errors.
-        raise OSError(
-            f"{folder_or_hub_id} is not a folder, and downloading it from the hub failed: {error}"
-        ) from error
-
-
 def read_config(folder: Path) -> LlamaConfig:
     """The architecture of the checkpoint in `folder`."""
-    settings = _read_json(folder / _CONFIG)
+    settings = hub.read_json(folder / _CONFIG)
     try:
         return hf_config.from_json(settings)
     except ValueError as error:
@@ -95,11 +69,13 @@ def read_parameters(
     return jax.tree.unflatten(structure, [read(name, like) for name, like in wanted.items()])
 
 
-def write(folder: str | os.PathLike[str], config: LlamaConfig, params: Params) -> None:
+def write(
+    folder: str | os.PathLike[str], config: LlamaConfig, params: Params, dtype: np.dtype | None
+) -> None:
     """Writes a checkpoint, in place of any that `folder` holds. Other files stay."""
-    save_file = _optional("safetensors.numpy").save_file
+    save_file = hub.optional("safetensors.numpy").save_file
     tensors = dict(zip(_tensor_names(params), jax.tree.leaves(params), strict=True))
-    settings = hf_config.to_json(config, str(tensors[_EMBEDDING].dtype))
+    settings = hf_config.to_json(config, str(dtype or tensors[_EMBEDDING].dtype))
     shards = _plan_shards(tensors)
     if jax.process_index() != 0:
         for tensor in tensors.values():
@@ -112,9 +88,9 @@ def write(folder: str | os.PathLike[str], config: LlamaConfig, params: Params) -
     # Nothing in the folder changes until every new file is complete.
     with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as temporary:
         staging = Path(temporary)
-        _write_json(staging / _CONFIG, settings)
+        hub.write_json(staging / _CONFIG, settings)
         for file, names in shards.items():
-            arrays = {name: _to_host(tensors[name]) for name in names}
+            arrays = {name: np.asarray(_to_host(tensors[name]), dtype) for name in names}
             save_file(arrays, staging / file, metadata={"format": "pt"})
             del arrays
             # safetensors may create its file for the owner alone, whatever the umask.
@@ -122,7 +98,7 @@ def write(folder: str | os.PathLike[str], config: LlamaConfig, params: Params) -
         if len(shards) > 1:
             weight_map = {name: file for file, names in shards.items() for name in names}
             metadata = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
-            _write_json(staging / _INDEX, {"metadata": metadata, "weight_map": weight_map})
+            hub.write_json(staging / _INDEX, {"metadata": metadata, "weight_map": weight_map})
         # The config goes first and returns last, so a mix of old and new files never loads.
         for old in (folder / _CONFIG, folder / _INDEX, folder / _WEIGHTS, *folder.glob(_SHARDS)):
             old.unlink(missing_ok=True)
@@ -141,7 +117,7 @@ def _locate_tensors(folder: Path) -> dict[str, Path]:
     if (folder / _WEIGHTS).exists():
         paths = [folder / _WEIGHTS]
     elif (folder / _INDEX).exists():
-        weight_map = _read_json(folder / _INDEX).get("weight_map")
+        weight_map = hub.read_json(folder / _INDEX).get("weight_map")
         if not isinstance(weight_map, dict):
             raise ValueError(f"{folder / _INDEX} has no weight_map")
         paths = [folder / name for name in sorted(set(weight_map.values()))]
@@ -216,7 +192,7 @@ def _to_host(tensor: jax.Array) -> np.ndarray:
 
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[Any]:
-    safetensors = _optional("safetensors")
+    safetensors = hub.optional("safetensors")
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing from the checkpoint")
     try:
@@ -224,28 +200,3 @@ def _open(path: Path) -> Iterator[Any]:
             yield file
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a complete safetensors file: {error}") from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path.parent} is not a checkpoint: it has no {path.name}")
-    try:
-        contents = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(contents, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return contents
-
-
-def _write_json(path: Path, contents: dict[str, Any]) -> None:
-    path.write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-
-
-def _optional(module: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"checkpoints need {module.partition('.')[0]}: install coda-jax with the extra 'hf'"
-        ) from error
