@@ -2,9 +2,11 @@
 
 import dataclasses
 
-from coda_jax.pallas_kernels.problem import Problem
+import numpy as np
 
-TILE_K = 64  # 128 bytes of 16-bit operands: one swizzle row.
+from coda_jax.pallas_kernels.problem import FP8, Problem
+
+TILE_K_BYTES = 128  # One swizzle row.
 FRAGMENT_ROWS = 64  # The rows of one wgmma.
 CONSUMERS = 2
 SHARED_MEMORY_BYTES = 232_448
@@ -64,8 +66,13 @@ class GemmConfig:
         return self.tile_m if self.pingpong else CONSUMERS * self.tile_m
 
 
+def tile_k(dtype: np.dtype) -> int:
+    """How much of K one step of the mainloop takes."""
+    return TILE_K_BYTES // dtype.itemsize
+
+
 def shared_memory_bytes(problem: Problem, config: GemmConfig) -> int:
-    operands = config.stages * (config.block_m + config.tile_n) * TILE_K * problem.dtype.itemsize
+    operands = config.stages * (config.block_m + config.tile_n) * TILE_K_BYTES
     staged = config.in_slots * sum(tile.dtype.itemsize for tile in problem.tiles_in)
     staged += config.out_slots * sum(tile.dtype.itemsize for tile in problem.tiles_out)
     scratch = REDUCTION_SCRATCH_BYTES if problem.reduces_rows else 0
@@ -83,6 +90,8 @@ def misfit(problem: Problem, config: GemmConfig) -> str | None:
         return f"chunk must divide the {width} columns that each weight has in a tile"
     if problem.group not in (None, config.chunk):
         return f"chunk must equal the epilogue's column group, {problem.group}"
+    if config.chunk % 32 and any(t.dtype == FP8 and not t.transposed for t in problem.tiles_out):
+        return "an FP8 result needs a chunk that is a multiple of 32, the narrowest swizzle"
     if problem.split_accumulators and width % 64:
         return f"paired [in, out] weights need a multiple of 64 columns each, and have {width}"
     return None

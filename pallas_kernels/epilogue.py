@@ -6,7 +6,7 @@ passes such a reduction through one scratch buffer for the whole block.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from coda_jax.pallas_kernels.config import CONSUMERS, FRAGMENT_ROWS
-from coda_jax.pallas_kernels.memory import Ref
+from coda_jax.pallas_kernels.memory import Ref, Scratch, load_vector
 from coda_jax.pallas_kernels.problem import COLUMNS, ROWS, Epilogue
 from coda_jax.pallas_kernels.reductions import REDUCERS, State
 from coda_jax.pallas_kernels.schedule import WARPGROUP, Schedule
@@ -39,10 +39,6 @@ class _Strip(NamedTuple):
     row_vectors: dict[int, jax.Array]
 
 
-def _load_vector(ref: Ref, reduced_axis: int) -> jax.Array:
-    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(reduced_axis), optimized=False)
-
-
 def _store_vector(ref: Ref, value: jax.Array) -> None:
     if store := getattr(plgpu, "store", None):
         store(ref, value, optimized=False)  # JAX 0.12 otherwise insists on whole cache lines.
@@ -54,10 +50,10 @@ class TileEpilogue:
     """Make one before a tile's mainloop, which hides its first loads, and `run` it after."""
 
     @staticmethod
-    def scratch(schedule: Schedule) -> tuple[Any, ...]:
+    def scratch(schedule: Schedule) -> Scratch:
         return Staging.scratch(schedule), plgpu.Barrier(num_barriers=CONSUMERS)
 
-    def __init__(self, schedule: Schedule, gmem: Globals, scratch: Any, tile: jax.Array) -> None:
+    def __init__(self, schedule: Schedule, gmem: Globals, scratch: Ref, tile: jax.Array) -> None:
         self.schedule, self.gmem, self.tile = schedule, gmem, tile
         problem, config = schedule.problem, schedule.config
         row, self.column_tile = schedule.place(tile)
@@ -69,7 +65,7 @@ class TileEpilogue:
         self.staging.start()
         self.row_vectors = {
             r: {
-                i: _load_vector(ref.at[pl.ds(row + r, FRAGMENT_ROWS)], COLUMNS)
+                i: load_vector(ref.at[pl.ds(row + r, FRAGMENT_ROWS)], COLUMNS)
                 for i, ref in enumerate(gmem.rows_in)
                 if not problem.rows_in[i].per_group
             }
@@ -164,11 +160,11 @@ class _Fragment:
         if i in self.strip.row_vectors:
             return self.strip.row_vectors[i]
         group, rows = lax.div(self.origin[1], self.shape[1]), pl.ds(self.origin[0], FRAGMENT_ROWS)
-        return _load_vector(self.owner.gmem.rows_in[i].at[group, rows], COLUMNS)
+        return load_vector(self.owner.gmem.rows_in[i].at[group, rows], COLUMNS)
 
     def column_vector(self, i: int) -> jax.Array:
         ref = self.owner.gmem.columns_in[i].at[pl.ds(self.origin[1], self.shape[1])]
-        return lax.broadcast_in_dim(_load_vector(ref, ROWS), self.shape, (1,))
+        return lax.broadcast_in_dim(load_vector(ref, ROWS), self.shape, (1,))
 
     def _offsets(self, axis: int) -> jax.Array:
         return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=plgpu.Layout.WGMMA)

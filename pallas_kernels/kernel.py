@@ -1,7 +1,7 @@
 """The kernel itself: its roles, its buffers, and the padding around it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +13,18 @@ from coda_jax.pallas_kernels.config import (
     CONSUMERS,
     FRAGMENT_ROWS,
     REDUCTION_SCRATCH_BYTES,
-    TILE_K,
+    tile_k,
 )
 from coda_jax.pallas_kernels.epilogue import Globals, TileEpilogue
 from coda_jax.pallas_kernels.mainloop import Ring
-from coda_jax.pallas_kernels.memory import Ref
-from coda_jax.pallas_kernels.problem import ROWS, Epilogue, Reduction
+from coda_jax.pallas_kernels.memory import COLUMN_MULTIPLE, ROW_MULTIPLE, Ref, pad, swizzle_columns
+from coda_jax.pallas_kernels.problem import ROWS, Epilogue, Reduction, TileOut
 from coda_jax.pallas_kernels.reductions import REDUCERS, State
 from coda_jax.pallas_kernels.schedule import CLUSTER, GRID, WARPGROUP, Schedule
 
-# Bulk copies move whole swizzle tiles, so arrays are padded to these multiples.
-ROW_MULTIPLE, COLUMN_MULTIPLE = 8, 64
-
 
 class Operands(NamedTuple):
-    """The arrays of a `Problem`. `b[i][way]` multiplies `a[i]`."""
+    """The arrays of a `Problem`. `b[i][way]` multiplies `a[i]`, and a tail comes last."""
 
     a: Sequence[jax.Array]
     b: Sequence[Sequence[jax.Array]]
@@ -36,35 +33,39 @@ class Operands(NamedTuple):
     columns: Sequence[jax.Array] = ()
 
 
-def _pad(x: jax.Array, *shape: int) -> jax.Array:
-    widths = [(0, to - size) for size, to in zip(x.shape, shape, strict=True)]
-    return x if x.shape == shape else jnp.pad(x, widths)
-
-
 def _padded_shape(schedule: Schedule) -> tuple[int, int]:
-    problem = schedule.problem
-    return pl.align_to(problem.m, ROW_MULTIPLE), pl.align_to(problem.n, COLUMN_MULTIPLE)
+    problem, chunk = schedule.problem, schedule.config.chunk
+    swizzles = [swizzle_columns(chunk, t.dtype) for t in problem.tiles_in + problem.tiles_out]
+    columns = max([COLUMN_MULTIPLE, *swizzles])
+    return pl.align_to(problem.m, ROW_MULTIPLE), pl.align_to(problem.n, columns)
+
+
+def _result(schedule: Schedule, out: TileOut) -> jax.ShapeDtypeStruct | None:
+    """The padded array to allocate for `out`, if it needs one."""
+    m, n = _padded_shape(schedule)
+    shape = (n, pl.align_to(m, FRAGMENT_ROWS)) if out.transposed else (m, n)
+    return jax.ShapeDtypeStruct(shape, out.dtype) if out.overwrites is None else None
 
 
 def _padded(schedule: Schedule, operands: Operands) -> Operands:
     problem, (m, n) = schedule.problem, _padded_shape(schedule)
     rows, columns = schedule.covered  # Vectors are read with no check on bounds.
-    ks = [pl.align_to(k, TILE_K) for k in problem.ks]
+    ks = [pl.align_to(k, tile_k(dtype)) for k, dtype in problem.pairs]
     return Operands(
-        [_pad(a, m, k) for a, k in zip(operands.a, ks, strict=True)],
+        [pad(a, m, k) for a, k in zip(operands.a, ks, strict=True)],
         [
-            [_pad(b, n, k) if problem.transposed else _pad(b, k, n) for b in ways]
+            [pad(b, n, k) if problem.transposed else pad(b, k, n) for b in ways]
             for ways, k in zip(operands.b, ks, strict=True)
         ],
         [
-            _pad(tile, m, tile.shape[1] if spec.repeated else n)
+            pad(tile, m, tile.shape[1] if spec.repeated else n)
             for tile, spec in zip(operands.tiles, problem.tiles_in, strict=True)
         ],
         [
-            _pad(v.T, columns // schedule.config.chunk, rows) if v.ndim == 2 else _pad(v, rows)
+            pad(v.T, columns // schedule.config.chunk, rows) if v.ndim == 2 else pad(v, rows)
             for v in operands.rows
         ],
-        [_pad(v, columns) for v in operands.columns],
+        [pad(v, columns) for v in operands.columns],
     )
 
 
@@ -86,7 +87,9 @@ def _finish(schedule: Schedule, reduction: Reduction, state: State) -> jax.Array
     return finish(state)[: problem.m]
 
 
-def _run(schedule: Schedule, epilogue: Epilogue, inputs: Any, gmem: Globals, scratch: Any) -> None:
+def _run(
+    schedule: Schedule, epilogue: Epilogue, inputs: Operands, gmem: Globals, scratch: Sequence[Ref]
+) -> None:
     ring, warpgroup = Ring(schedule, *scratch[0]), lax.axis_index(WARPGROUP)
 
     @pl.when(warpgroup == CONSUMERS)
@@ -110,13 +113,15 @@ def _run(schedule: Schedule, epilogue: Epilogue, inputs: Any, gmem: Globals, scr
 def launch(
     operands: Operands, *, schedule: Schedule, epilogue: Epilogue, name: str, interpret: bool
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    """Returns the `[m, n]` results and the finished reductions of `schedule.problem`."""
+    """Returns the tile results and the finished reductions of `schedule.problem`."""
     problem, operands = schedule.problem, _padded(schedule, operands)
     overwritten = [out.overwrites for out in problem.tiles_out if out.overwrites is not None]
     in_place = {i: jax.new_ref(operands.tiles[i]) for i in overwritten}
     others = [None if i in in_place else tile for i, tile in enumerate(operands.tiles)]
 
-    def body(inputs: Operands, fresh: Sequence[Ref], partials: Any, *scratch: Any) -> None:
+    def body(
+        inputs: Operands, fresh: Sequence[Ref], partials: Sequence[Sequence[Ref]], *scratch: Ref
+    ) -> None:
         tiles_in = [in_place.get(i, ref) for i, ref in enumerate(inputs.tiles)]
         tiles_out = [
             ref if out.overwrites is None else in_place[out.overwrites]
@@ -125,17 +130,13 @@ def launch(
         gmem = Globals(tiles_in, inputs.rows, inputs.columns, tiles_out, partials)
         _run(schedule, epilogue, inputs, gmem, scratch)
 
-    shape = _padded_shape(schedule)
     fresh, partials = plgpu.kernel(
         body,
         out_type=(
-            [
-                jax.ShapeDtypeStruct(shape, out.dtype) if out.overwrites is None else None
-                for out in problem.tiles_out
-            ],
+            [_result(schedule, out) for out in problem.tiles_out],
             [_partials(schedule, reduction) for reduction in problem.reductions],
         ),
-        scratch_types=(Ring.scratch(schedule), TileEpilogue.scratch(schedule)),
+        scratch_types=(Ring.scratch(schedule, interpret), TileEpilogue.scratch(schedule)),
         grid=(schedule.clusters,),
         grid_names=(GRID,),
         cluster=(schedule.cluster_size,),
@@ -156,4 +157,7 @@ def launch(
         for tile, out in zip(fresh, problem.tiles_out, strict=True)
     ]
     finished = [_finish(schedule, *pair) for pair in zip(problem.reductions, partials, strict=True)]
-    return [tile[: problem.m, : problem.n] for tile in tiles], finished
+    return [
+        tile[: problem.n, : problem.m] if out.transposed else tile[: problem.m, : problem.n]
+        for tile, out in zip(tiles, problem.tiles_out, strict=True)
+    ], finished

@@ -1,19 +1,51 @@
-"""Shared-memory buffers in the layout that bulk copies and tensor cores agree on."""
+"""Buffers in the layout that bulk copies and tensor cores agree on, and moves to and from them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 Ref = Any  # Pallas has no public type for a reference or a view of one.
+type Scratch = pl.MemoryRef | plgpu.Barrier | plgpu.ClusterBarrier | Sequence[Scratch] | None
+
+# Bulk copies move whole swizzle tiles, so arrays are padded to these multiples at least.
+ROW_MULTIPLE, COLUMN_MULTIPLE = 8, 64
 
 
-def swizzled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    """A buffer with the widest swizzle that divides its rows."""
-    swizzle = math.gcd(128, shape[-1] * dtype.itemsize)
+def swizzle_columns(columns: int, dtype: np.dtype) -> int:
+    """The elements in the widest swizzle that divides a buffer's rows of `columns`."""
+    return math.gcd(128 // dtype.itemsize, columns)
+
+
+def swizzled(shape: tuple[int, ...], dtype: np.dtype) -> pl.MemoryRef:
+    """A shared-memory buffer with that swizzle."""
+    columns = swizzle_columns(shape[-1], dtype)
     transforms = (
-        plgpu.TilingTransform((8, swizzle // dtype.itemsize)),  # type: ignore[abstract]
-        plgpu.SwizzleTransform(swizzle),  # type: ignore[abstract]
+        plgpu.TilingTransform((ROW_MULTIPLE, columns)),  # type: ignore[abstract]
+        plgpu.SwizzleTransform(columns * dtype.itemsize),  # type: ignore[abstract]
     )
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def pad(x: jax.Array, *shape: int) -> jax.Array:
+    """`x` filled up with zeros to `shape`."""
+    widths = [(0, to - size) for size, to in zip(x.shape, shape, strict=True)]
+    return x if x.shape == shape else jnp.pad(x, widths)
+
+
+def load_vector(gmem: Ref, reduced_axis: int) -> jax.Array:
+    """A vector, laid out to be broadcast along `reduced_axis` of an accumulator."""
+    return plgpu.load(gmem, layout=plgpu.Layout.WGMMA.reduce(reduced_axis), optimized=False)
+
+
+def store_transposed(smem: Ref, value: jax.Array) -> None:
+    """Writes `value.T`, rounded to the buffer's dtype."""
+    # Neighbouring threads swap elements, which Mosaic can do only before a cast to 8 bits.
+    value = plgpu.layout_cast(value.astype(jnp.float32), plgpu.Layout.WGMMA)
+    value = plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED)
+    smem.transpose((1, 0))[...] = value.astype(smem.dtype)

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 ROWS, COLUMNS = 0, 1
+FP8 = np.dtype(jnp.float8_e4m3fn)
 
 
 class Fragment(Protocol):
@@ -37,10 +39,16 @@ class TileIn(NamedTuple):
 
 
 class TileOut(NamedTuple):
-    """An `[m, n]` result, written over the tile operand numbered `overwrites` if there is one."""
+    """An `[m, n]` result, or an `[n, m]` one if it is `transposed`.
+
+    It is written over the tile operand numbered `overwrites`, if there is one. The cast to `dtype`
+    rounds to nearest. Keep an FP8 result within ±448: beyond that the GPU saturates, even from
+    infinity, and the interpreter gives NaN.
+    """
 
     dtype: np.dtype
     overwrites: int | None = None
+    transposed: bool = False
 
 
 class RowIn(NamedTuple):
@@ -56,13 +64,22 @@ class Reduction(NamedTuple):
     axis: int
 
 
+class Pair(NamedTuple):
+    """The contracted size and the dtype of two factors."""
+
+    k: int
+    dtype: np.dtype
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """`ways` accumulators of `[m, n]`, each the sum of one product for each entry of `ks`.
 
     Attributes:
-      transposed: The right operands are stored `[n, k]`, not `[k, n]`.
+      dtype: The factors' dtype: bfloat16, float16 or `FP8`.
+      transposed: The right operands are stored `[n, k]`, not `[k, n]`. FP8 ones must be.
       group: The epilogue must see exactly this many columns at once.
+      tail: One more pair, of 16-bit factors, that is added after the FP8 ones.
     """
 
     m: int
@@ -77,6 +94,25 @@ class Problem:
     columns_in: int = 0
     tiles_out: tuple[TileOut, ...] = ()
     reductions: tuple[Reduction, ...] = ()
+    tail: Pair | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype == FP8 and not self.transposed:
+            raise ValueError("the tensor cores take FP8 weights only as [n, k]")
+        if self.tail and (self.dtype != FP8 or self.tail.dtype.itemsize != 2):
+            raise ValueError(f"a tail is 16-bit and follows FP8, got {self.tail} and {self.dtype}")
+        if any(out.transposed and out.overwrites is not None for out in self.tiles_out):
+            raise ValueError("a transposed result cannot overwrite an operand")
+
+    @property
+    def pairs(self) -> tuple[Pair, ...]:
+        """Every pair of factors, in the order in which they are multiplied."""
+        return (*(Pair(k, self.dtype) for k in self.ks), *([self.tail] if self.tail else []))
+
+    @property
+    def k_bytes(self) -> int:
+        """The bytes of one row of all the left factors. The mainloop's time goes by this."""
+        return sum(k * dtype.itemsize for k, dtype in self.pairs)
 
     @property
     def reduces_rows(self) -> bool:

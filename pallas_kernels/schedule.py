@@ -7,7 +7,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from coda_jax.pallas_kernels.config import FRAGMENT_ROWS, TILE_K, GemmConfig
+from coda_jax.pallas_kernels.config import FRAGMENT_ROWS, GemmConfig, tile_k
 from coda_jax.pallas_kernels.problem import Problem
 
 GRID, CLUSTER, WARPGROUP = "grid", "cluster", "warpgroup"
@@ -60,7 +60,8 @@ class Schedule:
 
     @property
     def k_steps(self) -> tuple[int, ...]:
-        return tuple(pl.cdiv(k, TILE_K) for k in self.problem.ks)
+        """The mainloop's steps for each pair of factors."""
+        return tuple(pl.cdiv(k, tile_k(dtype)) for k, dtype in self.problem.pairs)
 
     def tile_count(self) -> jax.Array:
         """How many tiles this block computes."""

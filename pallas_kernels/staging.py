@@ -10,7 +10,7 @@ Each warpgroup has a small ring of slots for each of them:
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import lax
@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from coda_jax.pallas_kernels.config import CONSUMERS, FRAGMENT_ROWS
-from coda_jax.pallas_kernels.memory import Ref, swizzled
+from coda_jax.pallas_kernels.memory import Ref, Scratch, store_transposed, swizzled
 from coda_jax.pallas_kernels.schedule import WARPGROUP, Schedule
 
 
@@ -43,13 +43,14 @@ class Staging:
     loaded: Ref
 
     @staticmethod
-    def scratch(schedule: Schedule) -> tuple[Any, ...]:
+    def scratch(schedule: Schedule) -> Scratch:
         """What to allocate for the last three fields."""
         problem, config = schedule.problem, schedule.config
         shape = (FRAGMENT_ROWS, config.chunk)
+        results = [(shape[::-1] if t.transposed else shape, t.dtype) for t in problem.tiles_out]
         return (
             [swizzled((CONSUMERS, config.in_slots, *shape), t.dtype) for t in problem.tiles_in],
-            [swizzled((CONSUMERS, config.out_slots, *shape), t.dtype) for t in problem.tiles_out],
+            [swizzled((CONSUMERS, config.out_slots, *size), dtype) for size, dtype in results],
             plgpu.Barrier(
                 num_arrivals=max(1, len(problem.tiles_in)),
                 num_barriers=CONSUMERS * config.in_slots,
@@ -67,10 +68,13 @@ class Staging:
         number = at.chunk + (at.strip * chunks if chunks % slots else 0)
         return warpgroup, number % slots if isinstance(number, int) else lax.rem(number, slots)
 
-    def _window(self, ref: Ref, at: Position, repeated: bool = False) -> Ref:
+    def _window(
+        self, ref: Ref, at: Position, *, repeated: bool = False, transposed: bool = False
+    ) -> Ref:
         row, column = self.origin(at)
+        rows = pl.ds(row, FRAGMENT_ROWS)
         columns = pl.ds(0 if repeated else column, self.schedule.config.chunk)
-        return ref.at[pl.ds(row, FRAGMENT_ROWS), columns]
+        return ref.at[columns, rows] if transposed else ref.at[rows, columns]
 
     def _loaded(self, at: Position) -> Ref:
         slots = self.schedule.config.in_slots
@@ -80,7 +84,7 @@ class Staging:
     def _fetch(self, at: Position) -> None:
         slot, specs = self._slot(at, self.schedule.config.in_slots), self.schedule.problem.tiles_in
         for ref, buffer, spec in zip(self.in_gmem, self.in_smem, specs, strict=True):
-            source = self._window(ref, at, spec.repeated)
+            source = self._window(ref, at, repeated=spec.repeated)
             plgpu.copy_gmem_to_smem(source, buffer.at[slot], self._loaded(at))
 
     def _store(self, at: Position, values: Sequence[jax.Array]) -> None:
@@ -89,12 +93,16 @@ class Staging:
             # A tile starts at slot 0, which the tile before may have used last.
             pl.when(at.strip == 0)(lambda: plgpu.wait_smem_to_gmem(0, wait_read_only=True))
         plgpu.wait_smem_to_gmem(slots - 1, wait_read_only=True)
-        slot = self._slot(at, slots)
-        for buffer, value in zip(self.out_smem, values, strict=True):
-            buffer[slot] = value.astype(buffer.dtype)
+        slot, specs = self._slot(at, slots), schedule.problem.tiles_out
+        for buffer, value, spec in zip(self.out_smem, values, specs, strict=True):
+            if spec.transposed:
+                store_transposed(buffer.at[slot], value)
+            else:
+                buffer[slot] = value.astype(buffer.dtype)
         plgpu.commit_smem()
-        for buffer, ref in zip(self.out_smem, self.out_gmem, strict=True):
-            plgpu.copy_smem_to_gmem(buffer.at[slot], self._window(ref, at), commit_group=False)
+        for buffer, ref, spec in zip(self.out_smem, self.out_gmem, specs, strict=True):
+            source, target = buffer.at[slot], self._window(ref, at, transposed=spec.transposed)
+            plgpu.copy_smem_to_gmem(source, target, commit_group=False)
         plgpu.commit_smem_to_gmem_group()
 
     def start(self) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import jax
 
 from coda_jax.pallas_kernels.config import GemmConfig
-from coda_jax.pallas_kernels.problem import Problem
+from coda_jax.pallas_kernels.problem import FP8, Problem
 
 FORMAT = 1
 SHIPPED = pathlib.Path(__file__).with_name("hopper.json")
@@ -23,6 +23,8 @@ _loaded = jax.make_user_context(default_value=())
 def key(problem: Problem) -> str:
     """What decides a kernel's speed: its shape and its traffic. This text is part of the format."""
     tiles = [f"{t.dtype.itemsize}{'r' * t.repeated}" for t in problem.tiles_in]
+    stores = [f"{t.dtype.itemsize}{'t' * t.transposed}" for t in problem.tiles_out]
+    fp8 = ["fp8", *([f"tail={problem.tail.k}"] if problem.tail else [])]
     return " ".join(
         [
             f"m={problem.m}",
@@ -32,8 +34,9 @@ def key(problem: Problem) -> str:
             f"group={problem.group or 0}",
             f"in={','.join(sorted(tiles))}",
             f"vectors={len(problem.rows_in)},{problem.columns_in}",
-            f"out={','.join(sorted(str(t.dtype.itemsize) for t in problem.tiles_out))}",
+            f"out={','.join(sorted(stores))}",
             f"reduce={','.join(sorted(f'{op}{axis}' for op, axis in problem.reductions))}",
+            *(fp8 if problem.dtype == FP8 else []),
         ]
     )
 
