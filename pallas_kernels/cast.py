@@ -1,0 +1,180 @@
+"""The pass that casts an array to FP8, as it lies and transposed, from one read of it.
+
+Each block is one warpgroup, which walks over tiles with a few loads in flight. `commit_smem` waits
+for all its threads, so after it the tile's slot may be filled again and its copies stored.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from coda_jax.pallas_kernels.memory import (
+    COLUMN_MULTIPLE,
+    ROW_MULTIPLE,
+    Ref,
+    load_vector,
+    pad,
+    store_transposed,
+    swizzled,
+)
+from coda_jax.pallas_kernels.problem import COLUMNS, FP8, ROWS
+from coda_jax.pallas_kernels.schedule import GRID
+
+
+@dataclasses.dataclass(frozen=True)
+class CastConfig:
+    """How the pass is tiled. It changes only the speed.
+
+    Attributes:
+      tile: Its rows and columns. With 128 of each, both copies are stored in whole cache lines.
+      stages: Tiles in flight in each block.
+      blocks: Blocks for each multiprocessor.
+      band: Tiles are visited in bands of this many columns of them.
+    """
+
+    tile: tuple[int, int] = (128, 128)
+    stages: int = 2
+    blocks: int = 2
+    band: int = 16
+
+
+def default_config(dtype: np.dtype) -> CastConfig:
+    """The deepest pipeline with which two blocks fit in a multiprocessor's shared memory."""
+    return CastConfig(stages=4 // dtype.itemsize)
+
+
+class _Copy(NamedTuple):
+    """One result: its factor for each row, where it is staged, and where it goes."""
+
+    transposed: bool
+    rows_gmem: Ref
+    smem: Ref
+    gmem: Ref
+
+
+def _walk(
+    config: CastConfig,
+    grid: tuple[int, int],
+    x_gmem: Ref,
+    columns_gmem: Ref | None,
+    copies: Sequence[_Copy],
+    x_smem: Ref,
+    loaded: Ref,
+) -> None:
+    """Casts this block's share of the `grid` of tiles."""
+    first, blocks = lax.axis_index(GRID), lax.axis_size(GRID)
+    count = lax.div(math.prod(grid) - first + blocks - 1, blocks)
+
+    def window(tile: jax.Array) -> tuple[pl.Slice, ...]:
+        place = plgpu.planar_snake(first + tile * blocks, grid, COLUMNS, min(config.band, grid[1]))
+        return tuple(pl.ds(i * size, size) for i, size in zip(place, config.tile, strict=True))
+
+    def fetch(tile: jax.Array) -> None:
+        slot = lax.rem(tile, config.stages)
+        plgpu.copy_gmem_to_smem(x_gmem.at[window(tile)], x_smem.at[slot], loaded.at[slot])
+
+    pl.loop(0, lax.min(count, config.stages))(fetch)
+
+    @pl.loop(0, count)
+    def _(tile: jax.Array) -> None:
+        (rows, columns), slot = window(tile), lax.rem(tile, config.stages)
+        row_factors = [load_vector(copy.rows_gmem.at[rows], COLUMNS) for copy in copies]
+        gain = None if columns_gmem is None else load_vector(columns_gmem.at[columns], ROWS)
+        plgpu.barrier_wait(loaded.at[slot])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The tile before has left the buffers.
+
+        x = plgpu.load(x_smem.at[slot], layout=plgpu.Layout.WGMMA).astype(jnp.float32)
+        if gain is not None:
+            x *= lax.broadcast_in_dim(gain, config.tile, (COLUMNS,))
+        for copy, factor in zip(copies, row_factors, strict=True):
+            scaled = x * lax.broadcast_in_dim(factor, config.tile, (ROWS,))
+            if copy.transposed:
+                store_transposed(copy.smem, scaled)
+            else:
+                copy.smem[...] = scaled.astype(FP8)
+        plgpu.commit_smem()
+
+        pl.when(tile + config.stages < count)(functools.partial(fetch, tile + config.stages))
+        for copy in copies:
+            target = copy.gmem.at[(columns, rows) if copy.transposed else (rows, columns)]
+            plgpu.copy_smem_to_gmem(copy.smem, target, commit_group=False)
+        plgpu.commit_smem_to_gmem_group()
+
+    plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the stores that read it.
+
+
+def cast_to_fp8(
+    x: jax.Array,
+    *,
+    plain: jax.Array | None,
+    transposed: jax.Array | None,
+    columns: jax.Array | None = None,
+    multiprocessors: int,
+    name: str,
+    interpret: bool,
+    config: CastConfig | None = None,
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """Returns `e4m3((x * columns) * rows)` as `[m, n]` and as `[n, m]`, computed in float32.
+
+    Keep the scaled values within ±448: beyond that the GPU saturates, even from infinity, and the
+    interpreter gives NaN.
+
+    Args:
+      x: `[m, n]`, in bfloat16, float16 or float32.
+      plain, transposed: The float32 `[m]` factor `rows` of each copy; None if it is not wanted.
+      columns: A float32 `[n]` factor for both.
+      multiprocessors: How many the device has.
+      name: The kernel's name in a profile.
+      interpret: Run in Pallas's interpreter.
+      config: The tiling, if not the default for the dtype.
+    """
+    wanted = [(flip, v) for flip, v in ((False, plain), (True, transposed)) if v is not None]
+    if not wanted:
+        return None, None
+    (m, n), tiling = x.shape, config or default_config(x.dtype)
+    grid = pl.cdiv(m, tiling.tile[0]), pl.cdiv(n, tiling.tile[1])
+    covered = grid[0] * tiling.tile[0], grid[1] * tiling.tile[1]
+    flips, rows = [flip for flip, _ in wanted], pl.align_to(m, ROW_MULTIPLE)
+    shapes = {False: (rows, covered[1]), True: (pl.align_to(n, ROW_MULTIPLE), covered[0])}
+
+    def body(
+        inputs: Sequence[Ref], results: Sequence[Ref], buffers: Sequence[Ref], *ring: Ref
+    ) -> None:
+        x_gmem, columns_gmem, factors = inputs
+        copies = [_Copy(*refs) for refs in zip(flips, factors, buffers, results, strict=True)]
+        _walk(tiling, grid, x_gmem, columns_gmem, copies, *ring)
+
+    inputs = (
+        pad(x, rows, pl.align_to(n, COLUMN_MULTIPLE)),
+        None if columns is None else pad(columns, covered[1]),
+        [pad(factor, covered[0]) for _, factor in wanted],
+    )
+    [results] = plgpu.kernel(
+        body,
+        out_type=([jax.ShapeDtypeStruct(shapes[flip], FP8) for flip in flips],),
+        scratch_types=(
+            [swizzled(tiling.tile[::-1] if flip else tiling.tile, FP8) for flip in flips],
+            swizzled((tiling.stages, *tiling.tile), x.dtype),
+            plgpu.Barrier(num_barriers=tiling.stages),
+        ),
+        grid=(min(multiprocessors * tiling.blocks, math.prod(grid)),),
+        grid_names=(GRID,),
+        kernel_name=name,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        compiler_params=plgpu.CompilerParams(
+            unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+        ),
+    )(inputs)  # type: ignore[arg-type]
+    return (
+        None if plain is None else results[0][:m, :n],
+        None if transposed is None else results[-1][:n, :m],
+    )
