@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from coda_jax.models.data.errors import InputError
 
@@ -32,28 +33,65 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def described_fields(record: type) -> Iterator[tuple[dataclasses.Field, type, Flag]]:
-    """Each field of a record, with its type and its `Flag`."""
+class Described(NamedTuple):
+    """A field that is a flag. `group` names the field of the outer record that holds it, if any."""
+
+    group: str | None
+    field: dataclasses.Field
+    kind: type
+    flag: Flag
+
+
+def all_fields(record: type, group: str | None = None) -> Iterator[Described]:
+    """The flags of a record, and of the records that are its fields."""
     hints = typing.get_type_hints(record, include_extras=True)
     for field in dataclasses.fields(record):
-        kind, description = typing.get_args(hints[field.name])
-        yield field, kind, description
+        if dataclasses.is_dataclass(hints[field.name]):
+            yield from all_fields(hints[field.name], field.name)
+        else:
+            yield Described(group, field, *typing.get_args(hints[field.name]))
+
+
+def from_flags[Options](record: type[Options], values: Mapping[str, object]) -> Options:
+    """Builds a record, and the records in it, from the values of flags by their fields' names."""
+    groups = {described.field.name: described.group for described in all_fields(record)}
+    given: dict[str | None, dict[str, object]] = {group: {} for group in groups.values()}
+    for name, value in values.items():
+        given[groups[name]][name] = value
+    hints = typing.get_type_hints(record)
+    inner = {group: hints[group](**fields) for group, fields in given.items() if group}
+    return record(**given.get(None, {}), **inner)
+
+
+def flag_values(options: object) -> dict[str, Any]:
+    """The inverse of `from_flags`."""
+    return {
+        field.name: getattr(getattr(options, group) if group else options, field.name)
+        for group, field, _, _ in all_fields(type(options))
+    }
 
 
 def check_flags(options: object) -> None:
     """Raises `InputError` if a field of `options` breaks the limits of its `Flag`."""
+    values = flag_values(options)
 
     def is_given(name: str) -> bool:
-        value = getattr(options, name)
-        return value is not None and value is not False
+        return values[name] is not None and values[name] is not False
 
-    for field, _, limits in described_fields(type(options)):
+    for _, field, _, limits in all_fields(type(options)):
         if not is_given(field.name):
             continue
-        name, value = flag(field.name), getattr(options, field.name)
+        name, value = flag(field.name), values[field.name]
         if limits.minimum is not None and not limits.minimum <= value < math.inf:
             raise InputError(f"{name} must be at least {limits.minimum} and finite: {value}.")
         if limits.maximum is not None and value > limits.maximum:
             raise InputError(f"{name} must be at most {limits.maximum:,}: {value:,}.")
         if limits.needs is not None and not is_given(limits.needs):
             raise InputError(f"{name} needs {flag(limits.needs)}.")
+
+
+class Checked:
+    """The base of a record whose flags are checked when it is made."""
+
+    def __post_init__(self) -> None:
+        check_flags(self)

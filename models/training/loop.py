@@ -14,8 +14,9 @@ from coda_jax.models.data.rows import IGNORED
 from coda_jax.models.training.checkpoints import Checkpoints
 from coda_jax.models.training.inputs import Batches
 from coda_jax.models.training.optimizer import make_optimizer, make_schedule
-from coda_jax.models.training.options import Options, Recipe
+from coda_jax.models.training.options import OutputOptions
 from coda_jax.models.training.output import MetricsFile
+from coda_jax.models.training.recipe import Optimization
 from coda_jax.models.training.report import Report
 from coda_jax.models.training.step import (
     COMPILER_OPTIONS,
@@ -34,8 +35,9 @@ class Diverged(ArithmeticError):
 
 @dataclasses.dataclass
 class Loop:
-    recipe: Recipe
-    options: Options
+    recipe: Optimization
+    options: OutputOptions
+    exports: bool
     summed_loss: SummedLoss
     batches: Batches
     settings: dict[str, Any]
@@ -132,7 +134,7 @@ class Loop:
             self._line(step, f"held-out loss {loss:.3f}")
 
     def _save(self, step: int, state: TrainState) -> None:
-        if self.checkpoints is None and self.options.export is None:
+        if self.checkpoints is None and not self.exports:
             return
         # A step's loss comes from before its update, which may be the one that ruins the weights.
         loss = self._mean_loss(state, [self.batches.probe()])

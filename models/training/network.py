@@ -8,7 +8,7 @@ from flax import nnx
 
 from coda_jax.models import layers
 from coda_jax.models.llama import Llama
-from coda_jax.models.training.options import Options, Recipe
+from coda_jax.models.training.options import ComputeOptions
 from coda_jax.models.training.origin import Origin, reading_checkpoint
 from coda_jax.models.training.placement import Placement
 from coda_jax.models.training.step import Batch
@@ -18,14 +18,20 @@ Params = dict[str, jax.Array]
 
 class Network:
     def __init__(
-        self, origin: Origin, recipe: Recipe, options: Options, max_documents: int | None
+        self,
+        origin: Origin,
+        options: ComputeOptions,
+        *,
+        dtype: str,
+        seed: int,
+        max_documents: int | None,
     ) -> None:
-        self._origin, self._seed = origin, recipe.seed
+        self._origin, self._seed = origin, seed
         self._max_documents, self._chunk_size = max_documents, options.loss_chunk
         self._build = functools.partial(
             Llama,
             origin.config,
-            dtype=jnp.dtype(recipe.dtype),
+            dtype=jnp.dtype(dtype),
             implementation=options.implementation,
             remat=options.remat,
         )

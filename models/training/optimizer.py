@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import optax
 
-from coda_jax.models.training.options import Recipe
+from coda_jax.models.training.recipe import Optimization
 
 _FINAL_FRACTION = 0.1
 
 
-def make_schedule(recipe: Recipe) -> optax.Schedule:
+def make_schedule(recipe: Optimization) -> optax.Schedule:
     """The learning rate after a given number of finished steps. It is never zero."""
     peak, warmup = recipe.learning_rate, recipe.warmup_steps
     span = max(recipe.steps - warmup - 1, 1)
@@ -25,7 +25,7 @@ def make_schedule(recipe: Recipe) -> optax.Schedule:
     return optax.join_schedules([rise, decay], [warmup])
 
 
-def make_optimizer(recipe: Recipe) -> optax.GradientTransformation:
+def make_optimizer(recipe: Optimization) -> optax.GradientTransformation:
     clip = optax.clip_by_global_norm(recipe.clip_norm) if recipe.clip_norm else optax.identity()
     adamw = optax.adamw(
         make_schedule(recipe), b1=0.9, b2=0.95, weight_decay=recipe.weight_decay, mask=_matrices

@@ -11,7 +11,6 @@ from coda_jax.models.config import LlamaConfig
 from coda_jax.models.data.errors import InputError
 from coda_jax.models.data.tokenizer import ByteTokenizer, PretrainedTokenizer, Tokenizer
 from coda_jax.models.presets import PRESETS
-from coda_jax.models.training.options import Options
 
 _SAMPLE_BYTES = 1 << 20
 
@@ -84,13 +83,13 @@ def find_origin(name: str) -> Origin:
         return Origin(name, pretrained.read_config(folder), folder)
 
 
-def find_tokenizer(options: Options, origin: Origin | None) -> tuple[str, Tokenizer]:
+def find_tokenizer(name: str | None, origin: Origin | None) -> tuple[str, Tokenizer]:
     """The tokenizer and its name. Only a checkpoint brings its own."""
-    if options.tokenizer is None and origin is not None and origin.folder is not None:
+    if name is None and origin is not None and origin.folder is not None:
         return f"that of {origin.name}", PretrainedTokenizer(origin.folder)
-    if options.tokenizer in (None, "bytes"):
+    if name in (None, "bytes"):
         return "bytes", ByteTokenizer()
-    return options.tokenizer, PretrainedTokenizer.find(options.tokenizer)
+    return name, PretrainedTokenizer.find(name)
 
 
 def fit(origin: Origin, tokenizer: Tokenizer) -> Origin:

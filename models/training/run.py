@@ -11,10 +11,11 @@ from coda_jax.models.data.errors import InputError
 from coda_jax.models.training import inputs, output
 from coda_jax.models.training.checkpoints import Checkpoints
 from coda_jax.models.training.export import check_export, export
+from coda_jax.models.training.flags import flag_values
 from coda_jax.models.training.loop import Loop
 from coda_jax.models.training.network import Network
 from coda_jax.models.training.optimizer import make_optimizer
-from coda_jax.models.training.options import Options, Recipe, make_recipe
+from coda_jax.models.training.options import ComputeOptions, ProcessOptions, TrainOptions
 from coda_jax.models.training.origin import (
     Origin,
     find_origin,
@@ -23,6 +24,7 @@ from coda_jax.models.training.origin import (
     reading_checkpoint,
 )
 from coda_jax.models.training.placement import Placement
+from coda_jax.models.training.recipe import Optimization, Recipe, make_batching, make_optimization
 from coda_jax.models.training.report import Report
 from coda_jax.models.training.settings import check_processes_agree, check_resume, make_settings
 from coda_jax.models.training.step import TrainState
@@ -30,49 +32,77 @@ from coda_jax.models.training.step import TrainState
 _KEEP = 2
 
 
-def train(options: Options, devices: Sequence[jax.Device] | None = None) -> TrainState:
+def train(options: TrainOptions, devices: Sequence[jax.Device] | None = None) -> TrainState:
     """Trains on `devices`, by default all of them, and returns the final state."""
-    is_first = not options.process_id
+    is_first = not options.processes.process_id
     report = Report(quiet=not is_first)
-    if options.export:
-        check_export(options.export, options.output)
-    corpora = inputs.find_corpora(options)
-    named_origin = find_origin(options.model) if options.model is not None else None
-    tokenizer_name, tokenizer = find_tokenizer(options, named_origin)
+    if options.export.export:
+        check_export(options.export.export, options.output.output)
+    corpora = inputs.find_corpora(
+        options.data, [path for path in (options.output.output, options.export.export) if path]
+    )
+    named_origin = find_origin(options.model.model) if options.model.model is not None else None
+    tokenizer_name, tokenizer = find_tokenizer(options.model.tokenizer, named_origin)
     report.fact("tokenizer", tokenizer_name)
 
     with contextlib.ExitStack() as stack:
-        if options.tuning:
+        if options.compute.tuning:
             with reading_checkpoint():
-                stack.enter_context(coda.use_tuning(options.tuning))
-        if options.output:
-            stack.enter_context(output.claim(options.output, lock=is_first))
+                stack.enter_context(coda.use_tuning(options.compute.tuning))
+        if options.output.output:
+            stack.enter_context(output.claim(options.output.output, lock=is_first))
         # Before the processes join, so that none waits at a barrier while a corpus is tokenized.
         stores = {
-            name: inputs.load_store(name, corpus, tokenizer, options, report)
+            name: inputs.load_store(
+                name,
+                corpus,
+                tokenizer,
+                options.output.output and options.output.output / "tokens" / name,
+                report,
+            )
             for name, corpus in corpora.items()
         }
-        if options.coordinator:
-            _join(options)
-        placement = Placement(devices or jax.devices(), options.shard_parameters)
+        if options.processes.coordinator:
+            _join(options.processes)
+        placement = Placement(devices or jax.devices(), options.compute.shard_parameters)
         origin = fit(
             named_origin or find_origin("tiny" if placement.on_cpu else "small"), tokenizer
         )
 
         checkpoints, done, saved = None, 0, None
-        if options.output:
-            checkpoints = Checkpoints(options.output / "checkpoints", options.keep or _KEEP)
+        if options.output.output:
+            checkpoints = Checkpoints(
+                options.output.output / "checkpoints", options.output.keep or _KEEP
+            )
             stack.callback(checkpoints.close)
             done = checkpoints.latest_step() or 0
             saved = checkpoints.settings(done) if done else None
-        recipe = make_recipe(
-            options,
-            on_cpu=placement.on_cpu,
-            learning_rate=origin.learning_rate,
-            max_length=origin.config.max_position_embeddings,
-            warmup=saved["recipe"]["warmup_steps"] if saved else None,
+        batching = make_batching(
+            options.recipe,
+            placement.on_cpu,
+            origin.config.max_position_embeddings,
+            options.compute.accumulate,
         )
-        batches = inputs.Batches(stores, recipe, options, placement)
+        batches = inputs.Batches(
+            stores,
+            placement,
+            **vars(batching),
+            accumulate=options.compute.accumulate,
+            packing=options.data.packing,
+            eval_rows=options.data.eval_rows,
+        )
+        optimization = make_optimization(
+            options.optimizer,
+            options.recipe.steps or (600 if placement.on_cpu else 1000),
+            origin.learning_rate,
+            saved["recipe"]["warmup_steps"] if saved else None,
+        )
+        recipe = Recipe(
+            batching,
+            optimization,
+            options.data.packing,
+            options.compute.dtype or ("float32" if placement.on_cpu else "bfloat16"),
+        )
         settings = make_settings(
             recipe,
             origin.config,
@@ -80,37 +110,55 @@ def train(options: Options, devices: Sequence[jax.Device] | None = None) -> Trai
             held_out=batches.order.held_out,
             weights=origin.weights_digest(),
         )
-        check_processes_agree(settings, options, done)
-        changes = check_resume(saved, settings, override=options.override) if saved else []
-        if done > recipe.steps:
-            raise InputError(f"--steps is {recipe.steps}, but the run has already taken {done}.")
+        check_processes_agree(settings, flag_values(options), done)
+        changes = check_resume(saved, settings, override=options.output.override) if saved else []
+        if done > recipe.optimization.steps:
+            raise InputError(
+                f"--steps is {recipe.optimization.steps}, but the run has already taken {done}."
+            )
 
         stack.enter_context(placement.active())
-        network = Network(origin, recipe, options, batches.max_documents)
+        network = Network(
+            origin,
+            options.compute,
+            dtype=recipe.dtype,
+            seed=batching.seed,
+            max_documents=batches.max_documents,
+        )
         _introduce(report, options, recipe, origin, network, placement, batches)
         with report.waiting("Loading"):
-            state = _first_state(network, recipe, placement, checkpoints, done)
+            state = _first_state(network, optimization, placement, checkpoints, done)
         if done:
             report.fact("resuming", ", ".join([f"from the checkpoint of step {done}", *changes]))
         metrics = None
-        if options.output and is_first:
-            metrics = output.MetricsFile(options.output / "metrics.jsonl", done or -1)
+        if options.output.output and is_first:
+            metrics = output.MetricsFile(options.output.output / "metrics.jsonl", done or -1)
             stack.callback(metrics.close)
-        if done < recipe.steps:
+        if done < recipe.optimization.steps:
             loss = network.summed_loss
-            loop = Loop(recipe, options, loss, batches, settings, report, checkpoints, metrics)
+            loop = Loop(
+                optimization,
+                options.output,
+                bool(options.export.export),
+                loss,
+                batches,
+                settings,
+                report,
+                checkpoints,
+                metrics,
+            )
             state = loop.run(state, done)
         else:
             report.line("The run is already complete.")
-        if options.export:
-            export(options.export, network.model(state.params), tokenizer, origin)
-            report.line(f"Exported the model and its tokenizer to {options.export}.")
-    if not (options.output or options.export):
+        if options.export.export:
+            export(options.export.export, network.model(state.params), tokenizer, origin)
+            report.line(f"Exported the model and its tokenizer to {options.export.export}.")
+    if not (options.output.output or options.export.export):
         report.line("Nothing was saved: --output keeps checkpoints, and --export the model.")
     return state
 
 
-def _join(options: Options) -> None:
+def _join(options: ProcessOptions) -> None:
     # That service would catch SIGTERM and keep the process alive.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
@@ -121,7 +169,7 @@ def _join(options: Options) -> None:
     )
 
 
-def _implementation(options: Options, recipe: Recipe, placement: Placement) -> str:
+def _implementation(options: ComputeOptions, recipe: Recipe, placement: Placement) -> str:
     """Says what runs the GEMMs, and why."""
     possible = coda.default_implementation(jnp.dtype(recipe.dtype)) == "mosaic"
     if options.implementation == "mosaic" and not possible:
@@ -140,7 +188,7 @@ def _implementation(options: Options, recipe: Recipe, placement: Placement) -> s
 
 def _first_state(
     network: Network,
-    recipe: Recipe,
+    recipe: Optimization,
     placement: Placement,
     checkpoints: Checkpoints | None,
     done: int,
@@ -156,7 +204,7 @@ def _first_state(
 
 def _introduce(
     report: Report,
-    options: Options,
+    options: TrainOptions,
     recipe: Recipe,
     origin: Origin,
     network: Network,
@@ -169,22 +217,23 @@ def _introduce(
 
     where = [f"{len(placement.devices)} x {placement.devices[0].device_kind}"]
     where += [f"{jax.process_count()} processes"] * (jax.process_count() > 1)
-    where += ["sharded parameters"] * options.shard_parameters
+    where += ["sharded parameters"] * options.compute.shard_parameters
     report.fact("devices", ", ".join(where))
-    report.fact("implementation", _implementation(options, recipe, placement))
+    report.fact("implementation", _implementation(options.compute, recipe, placement))
 
+    steps, size = recipe.optimization.steps, recipe.batching.batch_size
     rows = batches.order.rows - batches.order.held_out
     report.fact(
         "plan",
-        f"{recipe.steps:,} steps of {recipe.batch_size:,} x {recipe.length:,} tokens: "
-        f"{recipe.steps * recipe.batch_size / rows:.3g} passes over {rows:,} rows, "
+        f"{steps:,} steps of {size:,} x {recipe.batching.length:,} tokens: "
+        f"{steps * size / rows:.3g} passes over {rows:,} rows, "
         f"with {len(batches.eval_numbers):,} more held out",
     )
-    if fillers := batches.shape[0] * batches.shape[1] - recipe.batch_size:
+    if fillers := batches.shape[0] * batches.shape[1] - recipe.batching.batch_size:
         report.fact(
             "note",
             f"each step also computes {fillers} empty rows, as --batch-size is no multiple of "
-            f"devices x --accumulate ({len(placement.devices) * options.accumulate})",
+            f"devices x --accumulate ({len(placement.devices) * options.compute.accumulate})",
         )
-    if recipe.length > (context := origin.config.max_position_embeddings):
+    if recipe.batching.length > (context := origin.config.max_position_embeddings):
         report.fact("note", f"--length exceeds the model's max_position_embeddings, {context:,}")

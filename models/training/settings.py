@@ -10,7 +10,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from coda_jax.models.data.errors import InputError
-from coda_jax.models.training.options import Options, Recipe, flag
+from coda_jax.models.training.flags import flag
+from coda_jax.models.training.recipe import Recipe
 
 _DESCRIPTIONS = {
     "tokens": "the tokens of --data (the files, the way they are read, or the tokenizer)",
@@ -44,7 +45,7 @@ def make_settings(
     recipe: Recipe, config: Any, *, tokens: str, held_out: int, weights: str | None
 ) -> dict[str, Any]:
     settings = {
-        "recipe": dataclasses.asdict(recipe),
+        "recipe": recipe.by_flag(),
         "config": dataclasses.asdict(config),
         "inputs": {"tokens": tokens, "held_out": held_out, "weights": weights},
     }
@@ -81,14 +82,11 @@ def check_resume(saved: dict[str, Any], current: dict[str, Any], *, override: bo
     return allowed
 
 
-def check_processes_agree(settings: dict[str, Any], options: Options, done: int) -> None:
+def check_processes_agree(settings: dict[str, Any], flags: dict[str, Any], done: int) -> None:
     """Processes that differ would train on a mixture, or wait for each other for ever."""
     if jax.process_count() == 1:
         return
-    shared = {
-        name: value is not None if name in _LOCAL else value
-        for name, value in dataclasses.asdict(options).items()
-    }
+    shared = {name: value is not None if name in _LOCAL else value for name, value in flags.items()}
     digest = hashlib.sha256(json.dumps([settings, shared, done], sort_keys=True).encode()).digest()
     digests = multihost_utils.process_allgather(np.frombuffer(digest, np.uint8))
     others = [str(i) for i, other in enumerate(digests) if (other != digests[0]).any()]

@@ -10,7 +10,8 @@ from pathlib import Path
 import jax
 import pytest
 
-from coda_jax.models.training.options import Options, flag
+from coda_jax.models.training.flags import flag, from_flags
+from coda_jax.models.training.options import TrainOptions
 from coda_jax.models.training.run import train
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -34,7 +35,7 @@ MICRO = {
 
 def run(devices=1, **changes):
     """Runs in this process, on CPU devices."""
-    return train(Options(**MICRO | changes), jax.devices("cpu")[:devices])
+    return train(from_flags(TrainOptions, MICRO | changes), jax.devices("cpu")[:devices])
 
 
 def arguments(**changes):

@@ -12,21 +12,16 @@ from jax.sharding import PartitionSpec as P
 
 from coda_jax.models.training import TrainState, fsdp_sharding, make_train_step
 from coda_jax.models.training.optimizer import make_optimizer, make_schedule
-from coda_jax.models.training.options import Recipe
+from coda_jax.models.training.recipe import Optimization
 from tests.numerics import assert_close
 
-RECIPE = Recipe(
+RECIPE = Optimization(
     steps=8,
-    batch_size=1,
-    length=1,
     learning_rate=1.0,
     warmup_steps=3,
     schedule="constant",
     weight_decay=0.1,
     clip_norm=1.0,
-    seed=0,
-    packing="stream",
-    dtype="float32",
 )
 TABLE = np.random.default_rng(0).normal(size=(7, 7)).astype(np.float32)
 

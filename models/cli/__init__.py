@@ -1,0 +1,42 @@
+"""The command `coda-jax`."""
+
+import io
+import sys
+
+import typer
+
+from coda_jax.models.cli.messages import errors_as_messages
+from coda_jax.models.cli.records import takes_flags
+from coda_jax.models.cli.tuning import TuneOptions, tune_model
+from coda_jax.models.training import run
+from coda_jax.models.training.options import TrainOptions
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _commands() -> None:
+    """Transformer layers as fused GEMM epilogues, for JAX on Hopper GPUs."""
+
+
+@app.command()
+@errors_as_messages()
+@takes_flags(TrainOptions)
+def train(options: TrainOptions) -> None:
+    """Train or fine-tune a model. With no options: a small one, on Python's standard library."""
+    run.train(options)
+
+
+@app.command()
+@errors_as_messages()
+@takes_flags(TuneOptions)
+def tune(options: TuneOptions) -> None:
+    """Measure tile configs for a model's shapes on this GPU. It takes a few minutes."""
+    tune_model(options)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file's name that the locale cannot spell must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    app(prog_name="coda-jax")

@@ -1,0 +1,3 @@
+from coda_jax.models.cli import main
+
+main()
