@@ -1,36 +1,100 @@
 """Every use of JAX's private API, in one place. The public API has no equivalent of these."""
 
+import importlib
+from types import ModuleType
+
 import jax
+import jax.numpy as jnp
+
+type Spans = tuple[jax.Array, jax.Array]
 
 
-def cudnn_packed_attention(
+def cudnn_attention(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    lengths: jax.Array,
-    starts: jax.Array,
+    *,
+    scale: float,
     window: int | None,
+    mask: jax.Array | None = None,
+    spans: Spans | None = None,
 ) -> jax.Array:
-    """Causal attention within each document of a row, in cuDNN's packed layout.
+    """Causal attention on cuDNN. It can be traced and lowered on a machine with no GPU.
 
     Args:
         q, k, v: Arrays of shape [batch, length, heads, head_dim].
-        lengths: The documents' lengths, [batch, slots], with -1 in unused slots.
-        starts: Where they start in their row, [batch, slots + 1], with -1 in unused slots.
+        scale: The factor on the scores.
         window: How many tokens each one attends to, itself included; None for all.
+        mask: Whether each query may attend to each key, [batch, 1, length, length].
+        spans: For the packed layout, the documents' lengths [batch, slots] and where they start in
+            their row [batch, slots + 1], with -1 in unused slots.
     """
     # Imported here, so that a JAX release that moves it breaks this function alone.
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
+    cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+    if not cudnn.check_compute_capability("8.0"):
+        return _without_a_gpu(cudnn, q, k, v, scale, window, mask, spans)
+    if spans is None:
+        reach = None if window is None else (window - 1, 0)
+        return jax.nn.dot_product_attention(
+            *(q, k, v),
+            mask=mask,
+            scale=scale,
+            is_causal=True,
+            local_window_size=reach,
+            implementation="cudnn",
+        )
+    lengths, starts = spans
     return cudnn.dot_product_attention(
-        q,
-        k,
-        v,
+        *(q, k, v),
         q_seqlen=lengths,
         kv_seqlen=lengths,
         q_offsets=starts,
         kv_offsets=starts,
-        scale=q.shape[-1] ** -0.5,
+        scale=scale,
         mask_type=cudnn.MaskType.PADDING_CAUSAL,
         sliding_window_length=window,
     )
+
+
+def _without_a_gpu(
+    cudnn: ModuleType,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    scale: float,
+    window: int | None,
+    mask: jax.Array | None,
+    spans: Spans | None,
+) -> jax.Array:
+    """The primitives that JAX binds, which its own functions do only after asking the device."""
+    unused = jnp.zeros(0, q.dtype)
+    bias = unused if mask is None else cudnn.combine_bias_and_mask(None, mask, q.dtype)
+    lengths, starts = spans or (unused, unused)
+    settings = {
+        "scale": scale,
+        "seed": 42,
+        "dropout_rate": 0.0,
+        "variadic_args": (mask is not None, False),
+        "mask_type": cudnn.MaskType.PADDING_CAUSAL if spans else cudnn.MaskType.CAUSAL,
+        "layout": cudnn.AttentionLayout.BTNH.value,
+        "sliding_window_length": window,
+    }
+
+    def primal(*operands: jax.Array) -> jax.Array:
+        primitive = cudnn._dot_product_attention_fwd_p_wrapper
+        return primitive.bind(*operands, **settings, is_training=False)[0]
+
+    def forward(*operands: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        primitive = cudnn._dot_product_attention_fwd_p_wrapper
+        out, statistics = primitive.bind(*operands, **settings, is_training=True)
+        return out, (*operands, statistics, out)
+
+    def backward(
+        saved: tuple[jax.Array, ...], cotangent: jax.Array
+    ) -> tuple[jax.Array | None, ...]:
+        primitive = cudnn._dot_product_attention_bwd_p_wrapper
+        return (*primitive.bind(*saved, cotangent, **settings), *[None] * 7)
+
+    attend = jax.custom_vjp(primal)
+    attend.defvjp(forward, backward)
+    return attend(q, k, v, bias, lengths, lengths, starts, starts, unused, unused)

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from coda_jax import Implementation
-from coda_jax.model_support import cudnn_packed_attention, over_rows
-from coda_jax.models.layers import documents
+from coda_jax.model_support import cudnn_attention, over_rows
+from coda_jax.models.layers import cudnn, documents
 
 type Backend = Literal["cudnn", "xla"]
 
@@ -18,28 +18,24 @@ type Backend = Literal["cudnn", "xla"]
 def choose_backend(
     implementation: Implementation | None, dtype: jnp.dtype, head_dim: int
 ) -> Backend:
-    """cuDNN for 16-bit dtypes on an NVIDIA GPU, and wherever the kernels are asked for by name."""
+    """cuDNN for 16-bit dtypes on an NVIDIA GPU that it can train such heads on.
+
+    Where the kernels are asked for by name and there is no GPU, the program is one for Hopper.
+    """
     # "autodiff" is for forward-mode and higher derivatives, which cuDNN does not have.
     if dtype not in (jnp.bfloat16, jnp.float16) or implementation == "autodiff":
         return "xla"
-    if implementation == "mosaic":
-        return "cudnn"
-    device = jax.config.jax_default_device or jax.default_backend()
-    if isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
-    target = jax.sharding.get_abstract_mesh().abstract_device
-    on_this_device = target is None or target.device_kind == device.device_kind
-    if not on_this_device or "cuda" not in device.client.platform_version:
+    generation = cudnn.generation() or (cudnn.HOPPER if implementation == "mosaic" else None)
+    if generation is None:
         return "xla"
-    generation = int(float(device.compute_capability))
-    if generation >= 8 and head_dim % 8 == 0 and head_dim <= (256 if generation >= 9 else 128):
-        return "cudnn"
-    warnings.warn(
-        f"cuDNN has no attention for head_dim {head_dim} on {device.device_kind}: using XLA's, "
-        "whose memory grows with the square of the length",
-        stacklevel=2,
-    )
-    return "xla"
+    if obstacle := cudnn.obstacle(generation, head_dim):
+        warnings.warn(
+            "using XLA's attention, whose memory grows with the square of the length, and not "
+            f"cuDNN's: {obstacle}",
+            stacklevel=2,
+        )
+        return "xla"
+    return "cudnn"
 
 
 def padded_length(length: int, backend: Backend, has_segments: bool) -> int:
@@ -89,24 +85,38 @@ class Attention:
             window = None
         if segment_ids is None:
             return cls(backend, window)
-        extend = functools.partial(pad_to, padded_length(length, backend, True), mode="edge")
-        segment_ids = over_rows(extend, (segment_ids,))
+        padded = padded_length(length, backend, True)
+        segment_ids = over_rows(functools.partial(pad_to, padded, mode="edge"), (segment_ids,))
         if backend == "cudnn" and max_documents is not None:
-            # JAX takes a single slot to mean that the layout is not packed.
-            spans = functools.partial(documents.spans, slots=max(max_documents, 2))
-            return cls(backend, window, spans=over_rows(spans, (segment_ids,)))
+            slots = max(max_documents, 2)  # JAX takes one slot to mean that nothing is packed.
+            is_offered = cudnn.has_packed_layout(cudnn.generation() or cudnn.HOPPER)
+            if is_offered and slots <= cudnn.most_slots(padded):
+                spans = functools.partial(documents.spans, slots=slots)
+                return cls(backend, window, spans=over_rows(spans, (segment_ids,)))
         # cuDNN takes a mask or a window but not both, so the mask holds the window.
         mask = functools.partial(documents.mask, window=window)
         return cls(backend, None, mask=over_rows(mask, (segment_ids,)))
 
-    def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, head_dim: int) -> jax.Array:
-        """Attends over arrays of shape [batch, length, heads * head_dim]."""
+    def __call__(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, head_dim: int, scale: float | None = None
+    ) -> jax.Array:
+        """Attends over arrays of shape [batch, length, heads * head_dim].
+
+        `scale` is the factor on the scores, by default `head_dim ** -0.5`.
+        """
         layout = self.spans or (() if self.mask is None else (self.mask,))
+        local = functools.partial(self._on_device, head_dim, scale or head_dim**-0.5)
         with jax.named_scope("attention"):
-            return over_rows(functools.partial(self._on_device, head_dim), (q, k, v, *layout))
+            return over_rows(local, (q, k, v, *layout))
 
     def _on_device(
-        self, head_dim: int, q: jax.Array, k: jax.Array, v: jax.Array, *layout: jax.Array
+        self,
+        head_dim: int,
+        scale: float,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        *layout: jax.Array,
     ) -> jax.Array:
         (batch, length, width), dtype = q.shape, q.dtype
         if self.backend == "xla" and dtype == jnp.float16:
@@ -114,21 +124,14 @@ class Attention:
             q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
         padded = padded_length(length, self.backend, bool(layout))
         q, k, v = (pad_to(padded, x).reshape(batch, padded, -1, head_dim) for x in (q, k, v))
+        mask = None if self.mask is None else layout[0]
         if self.spans is not None:
-            if q.size >= 2**31:
-                raise ValueError(
-                    f"max_documents needs fewer than 2³¹ query elements on a device, got {q.size}"
-                )
-            lengths, starts = layout
-            out = cudnn_packed_attention(q, k, v, lengths, starts, self.window)
+            out = cudnn.packed_attention(q, k, v, *layout, scale=scale, window=self.window)
+        elif self.backend == "cudnn":
+            out = cudnn_attention(q, k, v, scale=scale, window=self.window, mask=mask)
         else:
+            reach = None if self.window is None else (self.window - 1, 0)
             out = jax.nn.dot_product_attention(
-                q,
-                k,
-                v,
-                mask=layout[0] if layout else None,
-                is_causal=True,
-                local_window_size=None if self.window is None else (self.window - 1, 0),
-                implementation=self.backend,
+                q, k, v, mask=mask, scale=scale, is_causal=True, local_window_size=reach
             )
         return out.reshape(batch, padded, width)[:, :length].astype(dtype)

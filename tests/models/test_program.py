@@ -11,9 +11,10 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType
 
+import coda_jax as coda
 from coda_jax.models.layers.attention import Attention
-from tests.harness import shapes_on
-from tests.models.helpers import abstract, pretend_cudnn, tiny
+from tests.harness import lower_for_cuda, shapes_on
+from tests.models.helpers import abstract, tiny
 
 # No weight has a dimension that 5 divides, so that factor marks the activations.
 SHAPE = (2, 320)
@@ -24,8 +25,7 @@ FORWARD, BACKWARD = "__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"
 
 
 def lower(fn, *args):
-    with pretend_cudnn():
-        return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    return lower_for_cuda(fn, *args).as_text()
 
 
 def lower_step(layers, shape=SHAPE, trained=nnx.Param, sharding=None, **changes):
@@ -142,3 +142,17 @@ def test_cudnn_gets_the_packed_rows_of_its_own_device(axis_type, max_documents):
     calls = re.findall(r"custom_call @__cudnn.* : \((.*)\) ->", program)
     assert len(calls) == 2 and all(call.startswith("tensor<3x256x2x64xbf16>") for call in calls)
     assert ("3x1x256x256" in program) == (max_documents is None)
+
+
+@pytest.mark.parametrize("max_documents", [None, 4])
+def test_a_whole_model_is_explained_with_no_gpu(max_documents):
+    model = abstract(tiny(**WIDTHS | {"head_dim": 128}), implementation="mosaic")
+
+    def loss(model, ids):
+        return model.loss(ids, ids, segment_ids=ids, max_documents=max_documents)
+
+    found = coda.explain(loss, model, jax.ShapeDtypeStruct((2, 256), jnp.int32))
+    assert [launch.implementation for launch in found.forward[:6]] == ["mosaic"] * 6
+    assert "mosaic" in [launch.implementation for launch in found.backward]
+    statistics = (2 * (max_documents or 1), 4, 256)
+    assert statistics in [array.shape for array in found.saved]
