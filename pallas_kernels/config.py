@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from coda_jax.pallas_kernels.problem import FP8, Problem
+from coda_jax.pallas_kernels.problem import FP8, Problem, TileIn
 
 TILE_K_BYTES = 128  # One swizzle row.
 FRAGMENT_ROWS = 64  # The rows of one wgmma.
@@ -28,7 +28,8 @@ class GemmConfig:
       cluster: Blocks along M and along N that share an operand by multicast.
       band_axis: Tiles are visited in bands; this axis (0 is M, 1 is N) is cut into them.
       band: The width of a band, in clusters.
-      chunk: Columns that the epilogue handles at once.
+      chunk: Columns that the epilogue handles at once. A column group may be several chunks: it is
+        then stored a chunk at a time, and its tile operands are read with no staging.
       in_slots: Staging buffers for each tile operand.
       out_slots: Staging buffers for each tile result.
     """
@@ -71,9 +72,14 @@ def tile_k(dtype: np.dtype) -> int:
     return TILE_K_BYTES // dtype.itemsize
 
 
+def staged_tiles(problem: Problem, config: GemmConfig) -> tuple[TileIn, ...]:
+    """The tile operands that pass through shared memory: all of them, or none."""
+    return problem.tiles_in if problem.group in (None, config.chunk) else ()
+
+
 def shared_memory_bytes(problem: Problem, config: GemmConfig) -> int:
     operands = config.stages * (config.block_m + config.tile_n) * TILE_K_BYTES
-    staged = config.in_slots * sum(tile.dtype.itemsize for tile in problem.tiles_in)
+    staged = config.in_slots * sum(tile.dtype.itemsize for tile in staged_tiles(problem, config))
     staged += config.out_slots * sum(tile.dtype.itemsize for tile in problem.tiles_out)
     scratch = REDUCTION_SCRATCH_BYTES if problem.reduces_rows else 0
     return operands + CONSUMERS * FRAGMENT_ROWS * config.chunk * staged + scratch + BARRIER_BYTES
@@ -88,8 +94,11 @@ def misfit(problem: Problem, config: GemmConfig) -> str | None:
         return f"tile_m * tile_n must be at most {MAX_ACCUMULATOR} to fit in registers"
     if width % config.chunk:
         return f"chunk must divide the {width} columns that each weight has in a tile"
-    if problem.group not in (None, config.chunk):
-        return f"chunk must equal the epilogue's column group, {problem.group}"
+    if problem.group and (problem.group % config.chunk or width % problem.group):
+        return (
+            f"chunk must divide the epilogue's column group, {problem.group}, and that the "
+            f"{width} columns that each weight has in a tile"
+        )
     if config.chunk % 32 and any(t.dtype == FP8 and not t.transposed for t in problem.tiles_out):
         return "an FP8 result needs a chunk that is a multiple of 32, the narrowest swizzle"
     if problem.split_accumulators and width % 64:

@@ -76,7 +76,7 @@ class TileEpilogue:
         self, i: int, term: jax.Array, fragment: "_Fragment", carried: State | None
     ) -> State | None:
         """Folds `term` into reduction `i`. Returns its state, or None once that is stored."""
-        problem, chunk = self.schedule.problem, self.schedule.config.chunk
+        problem, width = self.schedule.problem, self.schedule.fragment_width
         op, axis = problem.reductions[i]
         reducer, size = REDUCERS[op], (problem.m, problem.n)[axis]
         if size < self.schedule.covered[axis] and not (axis == COLUMNS and problem.group):
@@ -87,9 +87,9 @@ class TileEpilogue:
 
         row, column = fragment.origin
         if axis == ROWS:
-            where = (lax.div(row, FRAGMENT_ROWS), pl.ds(column, chunk))
+            where = (lax.div(row, FRAGMENT_ROWS), pl.ds(column, width))
         elif problem.group:
-            where = (lax.div(column, chunk), pl.ds(row, FRAGMENT_ROWS))
+            where = (lax.div(column, width), pl.ds(row, FRAGMENT_ROWS))
         elif fragment.at.chunk == self.schedule.chunks - 1:
             where = (self.column_tile, pl.ds(row, FRAGMENT_ROWS))
         else:
@@ -100,7 +100,8 @@ class TileEpilogue:
 
     def _run_strip(self, epilogue: Epilogue, number: jax.Array | int, strip: _Strip) -> None:
         states: list[State | None] = [None] * len(self.schedule.problem.reductions)
-        for chunk in range(self.schedule.chunks):
+        step = self.schedule.fragment_width // self.schedule.config.chunk
+        for chunk in range(0, self.schedule.chunks, step):
             at = Position(number, chunk)
             self.staging.wait(at)
             fragment = _Fragment(self, strip, at)
@@ -142,11 +143,12 @@ class _Fragment:
     at: Position
 
     def __post_init__(self) -> None:
-        self.shape = (FRAGMENT_ROWS, self.owner.schedule.config.chunk)
+        self.shape = (FRAGMENT_ROWS, self.owner.schedule.fragment_width)
         self.origin = self.owner.staging.origin(self.at)
 
     def accumulator(self, i: int) -> jax.Array:
-        schedule, start = self.owner.schedule, self.at.chunk * self.shape[1]
+        schedule = self.owner.schedule
+        start = self.at.chunk * schedule.config.chunk
         if schedule.problem.split_accumulators:
             whole = self.strip.accumulators[i]
         else:

@@ -13,6 +13,7 @@ from coda_jax.pallas_kernels.config import (
     CONSUMERS,
     FRAGMENT_ROWS,
     REDUCTION_SCRATCH_BYTES,
+    staged_tiles,
     tile_k,
 )
 from coda_jax.pallas_kernels.epilogue import Globals, TileEpilogue
@@ -49,7 +50,8 @@ def _result(schedule: Schedule, out: TileOut) -> jax.ShapeDtypeStruct | None:
 
 def _padded(schedule: Schedule, operands: Operands) -> Operands:
     problem, (m, n) = schedule.problem, _padded_shape(schedule)
-    rows, columns = schedule.covered  # Vectors are read with no check on bounds.
+    rows, columns = schedule.covered  # Only bulk copies check their bounds.
+    tile_m, tile_n = (m, n) if staged_tiles(problem, schedule.config) else (rows, columns)
     ks = [pl.align_to(k, tile_k(dtype)) for k, dtype in problem.pairs]
     return Operands(
         [pad(a, m, k) for a, k in zip(operands.a, ks, strict=True)],
@@ -58,11 +60,11 @@ def _padded(schedule: Schedule, operands: Operands) -> Operands:
             for ways, k in zip(operands.b, ks, strict=True)
         ],
         [
-            pad(tile, m, tile.shape[1] if spec.repeated else n)
+            pad(tile, tile_m, tile.shape[1] if spec.repeated else tile_n)
             for tile, spec in zip(operands.tiles, problem.tiles_in, strict=True)
         ],
         [
-            pad(v.T, columns // schedule.config.chunk, rows) if v.ndim == 2 else pad(v, rows)
+            pad(v.T, columns // schedule.fragment_width, rows) if v.ndim == 2 else pad(v, rows)
             for v in operands.rows
         ],
         [pad(v, columns) for v in operands.columns],

@@ -114,6 +114,13 @@ class Problem:
         """The bytes of one row of all the left factors. The mainloop's time goes by this."""
         return sum(k * dtype.itemsize for k, dtype in self.pairs)
 
+    def without_short_pair(self) -> "Problem":
+        """The problem less a last pair that is too short to change the best config."""
+        if self.tail:
+            return dataclasses.replace(self, tail=None)
+        *others, last = self.ks
+        return dataclasses.replace(self, ks=tuple(others)) if 8 * last <= sum(others) else self
+
     @property
     def reduces_rows(self) -> bool:
         return any(reduction.axis == ROWS for reduction in self.reductions)

@@ -5,13 +5,13 @@ import functools
 import math
 from collections.abc import Iterator
 
-from coda_jax.pallas_kernels.config import MAX_ACCUMULATOR, GemmConfig, misfit
-from coda_jax.pallas_kernels.problem import Problem
+from coda_jax.pallas_kernels.config import MAX_ACCUMULATOR, GemmConfig, misfit, staged_tiles
+from coda_jax.pallas_kernels.problem import FP8, Problem
 from coda_jax.pallas_kernels.schedule import Schedule
 
-_MULTIPROCESSORS = 132
 _RESIDENT_BYTES = 8 << 20  # How much of one operand a band tries to keep in L2.
 _HUGE_BYTES, _SHORT_K, _LONG_K = 100 << 20, 2048, 8192
+_WIDEST_STAGED_GROUP = 128
 
 # The time for each multiply-add under sustained load, by (tile_m, tile_n, pingpong). The card is
 # limited by power, so this is mostly energy: a larger tile moves fewer bytes for each.
@@ -34,6 +34,11 @@ def _is_largest(config: GemmConfig) -> bool:
     return config.tile_m * config.tile_n == MAX_ACCUMULATOR
 
 
+def _depth(problem: Problem) -> float:
+    """The K of the 16-bit product whose mainloop takes as long. FP8 runs at twice the rate."""
+    return problem.k_bytes / 2
+
+
 def _loaded_tiles(problem: Problem) -> int:
     """The epilogue's tile operands that come from memory. A repeated one stays in L2."""
     return sum(not tile.repeated for tile in problem.tiles_in)
@@ -45,13 +50,22 @@ def _crowding(problem: Problem, config: GemmConfig) -> int:
 
 
 def _least_chunk(problem: Problem, config: GemmConfig) -> int:
-    """A narrower chunk than this only adds barriers."""
+    """A narrower chunk than this only adds barriers, or stores less than 64 bytes of a row."""
+    if any(out.dtype == FP8 and not out.transposed for out in problem.tiles_out):
+        return 64
     return 16 if config.pingpong and _crowding(problem, config) >= 4 else 32
+
+
+def _chunks(group: int | None) -> list[int]:
+    if group is None:
+        return [64, 32, 16]
+    parts = [chunk for chunk in (64, 32, 16) if group % chunk == 0]
+    return [group] if group <= _WIDEST_STAGED_GROUP else [group, *parts]
 
 
 def stagings(problem: Problem, base: GemmConfig) -> Iterator[GemmConfig]:
     """`base` with each choice of staging buffers, and the deepest pipeline that then fits."""
-    for chunk in (problem.group,) if problem.group else (64, 32, 16):
+    for chunk in _chunks(problem.group):
         for in_slots, out_slots in ((2, 2), (2, 1), (1, 1)):
             sizes = {"chunk": chunk, "in_slots": in_slots, "out_slots": out_slots}
             configs = (dataclasses.replace(base, stages=s, **sizes) for s in range(6, 1, -1))  # type: ignore[arg-type]
@@ -67,7 +81,8 @@ def fitted(problem: Problem, base: GemmConfig) -> GemmConfig | None:
     would spill there takes the narrowest chunk.
     """
     is_crowded = problem.tiles_in and _is_largest(base)
-    widens, least = sum(problem.ks) <= _SHORT_K and not is_crowded, _least_chunk(problem, base)
+    widens = _depth(problem.without_short_pair()) <= _SHORT_K and not is_crowded
+    least = _least_chunk(problem, base)
 
     def merit(config: GemmConfig) -> tuple[int, ...]:
         slots = config.in_slots + config.out_slots
@@ -90,7 +105,7 @@ def ordered(problem: Problem, config: GemmConfig) -> GemmConfig:
     """
     sizes = (problem.m, problem.n * problem.ways)
     steps = (config.block_m * config.cluster[0], config.tile_n * config.cluster[1])
-    resident = _RESIDENT_BYTES // (sum(problem.ks) * problem.dtype.itemsize)
+    resident = _RESIDENT_BYTES // problem.k_bytes
     resident = min(max(resident, 2048), 4096)  # Never narrower than one square wave of tiles.
     bands = [math.ceil(size / resident) for size in sizes]
     reads = [sizes[axis] + bands[axis] * sizes[1 - axis] for axis in (0, 1)]
@@ -99,16 +114,18 @@ def ordered(problem: Problem, config: GemmConfig) -> GemmConfig:
     return dataclasses.replace(config, band_axis=axis, band=band)
 
 
-def cost(problem: Problem, config: GemmConfig) -> float:
+def cost(problem: Problem, multiprocessors: int, config: GemmConfig) -> float:
     """An estimate of the time, in arbitrary units, fitted to measurements on an H200."""
-    k, loaded = sum(problem.ks), _loaded_tiles(problem)
+    k, loaded = _depth(problem), _loaded_tiles(problem)
     rate = _RATES[config.tile_m, config.tile_n, config.pingpong]
     is_largest = _is_largest(config)
     if not config.pingpong:  # Nothing hides the epilogue.
-        rate += 100 * max(1, loaded + len(problem.tiles_out)) / k
+        waits = loaded if staged_tiles(problem, config) else len(problem.tiles_in)
+        rate += 100 * max(1, waits + len(problem.tiles_out)) / k
         # Operands far larger than L2 are read again in each wave, and this has the fewest waves.
-        smaller = min(problem.m, problem.n * problem.ways) * k * problem.dtype.itemsize
+        smaller = min(problem.m, problem.n * problem.ways) * problem.k_bytes
         rate *= 0.975 if is_largest and k >= _LONG_K and smaller > _HUGE_BYTES else 1.0
+        rate *= 0.98 if problem.dtype == FP8 and config.tile_n == 256 else 1.0
     elif is_largest:  # Few registers are left for the epilogue.
         pressure = (7.5 if config.chunk == 16 else 10) * _crowding(problem, config) ** 2
         rate += (pressure if config.tile_n == 192 else max(50, pressure)) / k
@@ -116,7 +133,7 @@ def cost(problem: Problem, config: GemmConfig) -> float:
     rate *= {2: 1.5, 3: 1.08 if config.pingpong else 1.01}.get(config.stages, 1.0)
     rate *= 1.025 if config.stages == 3 and config.tile_m == config.tile_n else 1.0
     rate *= 1.15 if config.stages == 3 and config.pingpong and config.tile_m == 192 else 1.0
-    rate *= 1.08 if config.chunk < min(_least_chunk(problem, config), problem.group or 32) else 1.0
+    rate *= 1.08 if config.chunk < min(_least_chunk(problem, config), problem.group or 64) else 1.0
     rate *= 1.07 if problem.split_accumulators and config.tile_n == 128 else 1.0
     # The best multicast is of the weight, unless the rows' tile is at least twice as large, or two
     # tiles span the output, so that the rows are read only once.
@@ -124,14 +141,14 @@ def cost(problem: Problem, config: GemmConfig) -> float:
     best = (1, 2) if spans or config.block_m >= 2 * config.tile_n else (2, 1)
     rate *= 1.0 if config.cluster == best else 1.06 if config.cluster == (1, 1) else 1.015
 
-    schedule = Schedule(problem, config, _MULTIPROCESSORS)
-    waves = math.ceil(math.prod(schedule.grid) / (_MULTIPROCESSORS // schedule.cluster_size))
-    occupied = waves * _MULTIPROCESSORS * config.block_m * config.tile_n
+    schedule = Schedule(problem, config, multiprocessors)
+    waves = math.ceil(math.prod(schedule.grid) / (multiprocessors // schedule.cluster_size))
+    occupied = waves * multiprocessors * config.block_m * config.tile_n
     # An idle multiprocessor, or one that multiplies padding, leaves its power to the others.
     return rate * (0.4 * occupied + 0.6 * problem.m * problem.n * problem.ways)
 
 
-def ranked(problem: Problem) -> list[GemmConfig]:
+def ranked(problem: Problem, multiprocessors: int) -> list[GemmConfig]:
     """One config for each tiling and cluster that can run the problem, best first."""
     if problem.group and (problem.group % 16 or problem.group > 256):
         return []
@@ -141,10 +158,10 @@ def ranked(problem: Problem) -> list[GemmConfig]:
         for cluster in ((2, 1), (1, 2), (1, 1))
     ]
     configs = [ordered(problem, config) for base in bases if (config := fitted(problem, base))]
-    return sorted(configs, key=functools.partial(cost, problem))
+    return sorted(configs, key=functools.partial(cost, problem, multiprocessors))
 
 
 @functools.lru_cache(maxsize=1024)
-def choose(problem: Problem) -> GemmConfig | None:
-    """A good config, or None if no tile can hold the epilogue."""
-    return next(iter(ranked(problem)), None)
+def choose(problem: Problem, multiprocessors: int) -> GemmConfig | None:
+    """A good config for a device of that size, or None if no tile can hold the epilogue."""
+    return next(iter(ranked(problem, multiprocessors)), None)

@@ -32,8 +32,13 @@ class Schedule:
 
     @property
     def chunks(self) -> int:
-        """Fragments across it."""
+        """Chunks across it."""
         return self.width // self.config.chunk
+
+    @property
+    def fragment_width(self) -> int:
+        """The columns that the epilogue sees at once: one chunk, or a group of several."""
+        return self.problem.group or self.config.chunk
 
     @property
     def cluster_size(self) -> int:

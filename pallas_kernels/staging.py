@@ -5,6 +5,9 @@ Each warpgroup has a small ring of slots for each of them:
 - `loaded` says that a slot's operands have landed. The slot is filled again only after
   `commit_smem`, which waits for every thread that read it.
 - A result slot is written only when the store that last used it has read it out.
+
+Slots for a column group as wide as 256 would leave the mainloop no room. Such a fragment is stored
+in several chunks, and its operands go from global memory straight to registers.
 """
 
 import dataclasses
@@ -17,13 +20,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from coda_jax.pallas_kernels.config import CONSUMERS, FRAGMENT_ROWS
+from coda_jax.pallas_kernels.config import CONSUMERS, FRAGMENT_ROWS, staged_tiles
 from coda_jax.pallas_kernels.memory import Ref, Scratch, store_transposed, swizzled
 from coda_jax.pallas_kernels.schedule import WARPGROUP, Schedule
 
 
 class Position(NamedTuple):
-    """A fragment's place in its tile: which strip of 64 rows, and which chunk of columns."""
+    """A place in a tile: which strip of 64 rows, and which chunk of columns."""
 
     strip: jax.Array | int
     chunk: int
@@ -47,12 +50,13 @@ class Staging:
         """What to allocate for the last three fields."""
         problem, config = schedule.problem, schedule.config
         shape = (FRAGMENT_ROWS, config.chunk)
+        operands = staged_tiles(problem, config)
         results = [(shape[::-1] if t.transposed else shape, t.dtype) for t in problem.tiles_out]
         return (
-            [swizzled((CONSUMERS, config.in_slots, *shape), t.dtype) for t in problem.tiles_in],
+            [swizzled((CONSUMERS, config.in_slots, *shape), t.dtype) for t in operands],
             [swizzled((CONSUMERS, config.out_slots, *size), dtype) for size, dtype in results],
             plgpu.Barrier(
-                num_arrivals=max(1, len(problem.tiles_in)),
+                num_arrivals=max(1, len(operands)),
                 num_barriers=CONSUMERS * config.in_slots,
             ),
         )
@@ -68,13 +72,17 @@ class Staging:
         number = at.chunk + (at.strip * chunks if chunks % slots else 0)
         return warpgroup, number % slots if isinstance(number, int) else lax.rem(number, slots)
 
-    def _window(
-        self, ref: Ref, at: Position, *, repeated: bool = False, transposed: bool = False
-    ) -> Ref:
+    def _operand(self, i: int, at: Position) -> Ref:
         row, column = self.origin(at)
-        rows = pl.ds(row, FRAGMENT_ROWS)
-        columns = pl.ds(0 if repeated else column, self.schedule.config.chunk)
-        return ref.at[columns, rows] if transposed else ref.at[rows, columns]
+        start = 0 if self.schedule.problem.tiles_in[i].repeated else column
+        columns = pl.ds(start, self.schedule.fragment_width)
+        return self.in_gmem[i].at[pl.ds(row, FRAGMENT_ROWS), columns]
+
+    def _result(self, i: int, at: Position) -> Ref:
+        row, column = self.origin(at)
+        window = pl.ds(row, FRAGMENT_ROWS), pl.ds(column, self.schedule.config.chunk)
+        is_transposed = self.schedule.problem.tiles_out[i].transposed
+        return self.out_gmem[i].at[window[::-1] if is_transposed else window]
 
     def _loaded(self, at: Position) -> Ref:
         slots = self.schedule.config.in_slots
@@ -82,9 +90,9 @@ class Staging:
         return self.loaded.at[warpgroup * slots + slot]
 
     def _fetch(self, at: Position) -> None:
-        slot, specs = self._slot(at, self.schedule.config.in_slots), self.schedule.problem.tiles_in
-        for ref, buffer, spec in zip(self.in_gmem, self.in_smem, specs, strict=True):
-            source = self._window(ref, at, repeated=spec.repeated)
+        slot = self._slot(at, self.schedule.config.in_slots)
+        for i, buffer in enumerate(self.in_smem):
+            source = self._operand(i, at)
             plgpu.copy_gmem_to_smem(source, buffer.at[slot], self._loaded(at))
 
     def _store(self, at: Position, values: Sequence[jax.Array]) -> None:
@@ -100,9 +108,8 @@ class Staging:
             else:
                 buffer[slot] = value.astype(buffer.dtype)
         plgpu.commit_smem()
-        for buffer, ref, spec in zip(self.out_smem, self.out_gmem, specs, strict=True):
-            source, target = buffer.at[slot], self._window(ref, at, transposed=spec.transposed)
-            plgpu.copy_smem_to_gmem(source, target, commit_group=False)
+        for i, buffer in enumerate(self.out_smem):
+            plgpu.copy_smem_to_gmem(buffer.at[slot], self._result(i, at), commit_group=False)
         plgpu.commit_smem_to_gmem_group()
 
     def start(self) -> None:
@@ -116,13 +123,19 @@ class Staging:
             plgpu.barrier_wait(self._loaded(at))
 
     def read(self, i: int, at: Position) -> jax.Array:
+        if not self.in_smem:
+            return plgpu.load(self._operand(i, at), layout=plgpu.Layout.WGMMA, optimized=False)
         buffer = self.in_smem[i].at[self._slot(at, self.schedule.config.in_slots)]
         return plgpu.load(buffer, layout=plgpu.Layout.WGMMA)
 
     def finish(self, at: Position, values: Sequence[jax.Array]) -> None:
         """Stores a fragment's results, and passes its operands' slot on to a later fragment."""
-        schedule = self.schedule
-        if values:
+        schedule, width = self.schedule, self.schedule.config.chunk
+        if values and schedule.fragment_width > width:
+            for i, start in enumerate(range(0, schedule.fragment_width, width)):
+                pieces = [value[:, start : start + width] for value in values]
+                self._store(Position(at.strip, at.chunk + i), pieces)
+        elif values:
             self._store(at, values)
         elif self.in_smem:
             plgpu.commit_smem()

@@ -24,7 +24,7 @@ def key(problem: Problem) -> str:
     """What decides a kernel's speed: its shape and its traffic. This text is part of the format."""
     tiles = [f"{t.dtype.itemsize}{'r' * t.repeated}" for t in problem.tiles_in]
     stores = [f"{t.dtype.itemsize}{'t' * t.transposed}" for t in problem.tiles_out]
-    fp8 = ["fp8", *([f"tail={problem.tail.k}"] if problem.tail else [])]
+    fp8 = ["dtype=e4m3", *([f"tail={problem.tail.k}"] if problem.tail else [])]
     return " ".join(
         [
             f"m={problem.m}",

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.pallas_kernels.problem import Problem
+from coda_jax.runtime.implementation import multiprocessors
 
 _TILINGS = 6
 
@@ -13,7 +14,7 @@ _TILINGS = 6
 def tilings(problem: Problem, best: GemmConfig) -> Iterator[GemmConfig]:
     """The rule's runners-up, each with its best cluster, and the rule's own with the other."""
     firsts: dict[tuple[int, int, bool], GemmConfig] = {}
-    for config in rule.ranked(problem):
+    for config in rule.ranked(problem, multiprocessors("mosaic")):
         first = firsts.setdefault((config.tile_m, config.tile_n, config.pingpong), config)
         if first == best and config.cluster != (1, 1):
             yield config

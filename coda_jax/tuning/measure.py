@@ -2,52 +2,57 @@
 
 import concurrent.futures
 import functools
-import statistics
-import time
+import itertools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from coda_jax.ir.graph import FLOAT, Kind
 from coda_jax.ir.program import Program
 from coda_jax.pallas_kernels import kernel
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.pallas_kernels.kernel import Operands
-from coda_jax.pallas_kernels.problem import Problem
+from coda_jax.pallas_kernels.problem import FP8, Problem
 from coda_jax.pallas_kernels.schedule import Schedule
 from coda_jax.runtime.arrays import Evaluator, Product
-from coda_jax.runtime.implementation import multiprocessors
+from coda_jax.runtime.implementation import Implementation, multiprocessors
 from coda_jax.runtime.partition import partition
+from coda_jax.tuning import timing
 
 _AGREEMENT = 1e-3  # Configs differ only in the order of float32 sums.
-_CALL_OPERATIONS = 2 * 10**11  # About 0.3 ms. A much shorter call would time Python, not the GPU.
+_CALL_WORK = 2 * 10**11  # About 0.3 ms. A much shorter call would time Python, not the GPU.
 _MOST_LAUNCHES = 16
-_SETTLING_SECONDS = 1.5
+
+type Results = tuple[list[jax.Array], list[jax.Array]]
+"""A kernel's tiles and its reductions."""
+
+type Call = Callable[[], list[Results]]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def random_operands(program: Program, problem: Problem) -> Operands:
-    """Inputs of order 1. Constant ones draw less power, and would rank configs wrongly."""
+    """Inputs for products of order 1. Constant ones draw less power, and rank configs wrongly."""
     m, n, epilogue = problem.m, problem.n, partition(program)
+    size = sum(problem.ks) ** -0.25  # Shared by both factors, so that FP8 ones are not subnormal.
     keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), 64))
 
-    def draw(shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -> jax.Array:
+    def draw(shape: tuple[int, ...], dtype: DTypeLike, scale: float = 1.0) -> jax.Array:
         return (scale * jax.random.normal(next(keys), shape, FLOAT)).astype(dtype)
 
-    def vector(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    def vector(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return 1 + jnp.abs(draw(shape, FLOAT if dtype == FLOAT else jnp.int32))
 
-    def weights(k: int) -> tuple[jax.Array, ...]:
-        shape, scale = (n, k) if problem.transposed else (k, n), sum(problem.ks) ** -0.5
-        return tuple(draw(shape, problem.dtype, scale) for _ in range(problem.ways))
+    def weights(k: int, dtype: DTypeLike) -> tuple[jax.Array, ...]:
+        shape = (n, k) if problem.transposed else (k, n)
+        return tuple(draw(shape, dtype, size) for _ in range(problem.ways))
 
     group = problem.group or n
     rows = zip(epilogue.rows, problem.rows_in, strict=True)
     return Operands(
-        [draw((m, k), problem.dtype) for k in problem.ks],
-        [weights(k) for k in problem.ks],
+        [draw((m, k), dtype, size) for k, dtype in problem.pairs],
+        [weights(k, dtype) for k, dtype in problem.pairs],
         [draw((m, group if tile.repeated else n), tile.dtype) for tile in problem.tiles_in],
         [vector((m, n // group) if row.per_group else (m,), node.dtype) for node, row in rows],
         [vector((n,), node.dtype) for node in epilogue.columns],
@@ -55,24 +60,36 @@ def random_operands(program: Program, problem: Problem) -> Operands:
 
 
 @jax.jit
-def _disagreement(found: Any, expected: Any) -> jax.Array:
+def _disagreement(found: list[Results], expected: list[Results]) -> jax.Array:
+    """The largest relative error among the results.
+
+    The least change in a sum can round an FP8 value the other way, by up to an eighth of it. Such
+    flips count by their share, which tells how large the change was.
+    """
+
     def error(a: jax.Array, b: jax.Array) -> jax.Array:
+        is_fp8, info = a.dtype == FP8, jnp.finfo(FP8)
         a, b = (jnp.nan_to_num(x.astype(FLOAT), posinf=0, neginf=0) for x in (a, b))
-        return jnp.sqrt(jnp.square(a - b).sum() / jnp.maximum(jnp.square(b).sum(), 1e-30))
+        gap, change = jnp.abs(a - b), jnp.zeros(())
+        if is_fp8:
+            step = float(info.eps) * jnp.maximum(jnp.abs(b), float(info.smallest_normal))
+            flips = (gap > 0) & (gap <= step)
+            gap, change = jnp.where(flips, 0, gap), flips.mean() * float(info.eps)
+        return change + jnp.sqrt(jnp.square(gap).sum() / jnp.maximum(jnp.square(b).sum(), 1e-30))
 
     return jnp.max(jnp.stack(jax.tree.leaves(jax.tree.map(error, found, expected))))
 
 
 def launches_per_call(problem: Problem) -> int:
-    operations = 2 * problem.m * problem.n * problem.ways * sum(problem.ks)
-    return min(max(1, _CALL_OPERATIONS // operations), _MOST_LAUNCHES)
+    work = problem.m * problem.n * problem.ways * problem.k_bytes
+    return min(max(1, _CALL_WORK // work), _MOST_LAUNCHES)
 
 
-def repeated(fn: Callable[[Operands], Any], count: int) -> Callable[[Operands], list[Any]]:
+def repeated[T](fn: Callable[[Operands], T], count: int) -> Callable[[Operands], list[T]]:
     """`fn` so many times in one program, in a way that XLA cannot merge."""
     once = jax.jit(fn)
 
-    def run(operands: Operands) -> list[Any]:
+    def run(operands: Operands) -> list[T]:
         results = [once(operands)]
         while len(results) < count:
             operands, results[-1] = jax.lax.optimization_barrier((operands, results[-1]))
@@ -93,19 +110,19 @@ class Bench:
         program: Program,
         problem: Problem,
         trusted: GemmConfig,
-        implementation: Any = "mosaic",
+        implementation: Implementation = "mosaic",
     ) -> None:
         self.program, self.problem, self.implementation = program, problem, implementation
         self.operands = random_operands(program, problem)
         self.launches = launches_per_call(problem) if implementation == "mosaic" else 1
         self.trusted, self.calls = trusted, {trusted: self._compile(trusted)}
 
-    def _call(self, fn: Callable[[Operands], Any]) -> Callable[[], Any]:
+    def _call(self, fn: Callable[[Operands], Results]) -> Call:
         options = {"xla_gpu_enable_triton_gemm": False}
         jitted = jax.jit(repeated(fn, self.launches), compiler_options=options)
         return functools.partial(jitted.lower(self.operands).compile(), self.operands)
 
-    def _compile(self, config: GemmConfig) -> Callable[[], Any]:
+    def _compile(self, config: GemmConfig) -> Call:
         launch = functools.partial(
             kernel.launch,
             schedule=Schedule(self.problem, config, multiprocessors(self.implementation)),
@@ -115,11 +132,11 @@ class Bench:
         )
         return self._call(launch)
 
-    def unfused(self) -> Callable[[], Any]:
+    def unfused(self) -> Call:
         """The same work as the XLA path does it: a library GEMM, then the epilogue."""
         problem, epilogue = self.problem, partition(self.program)
 
-        def compute(operands: Operands) -> Any:
+        def compute(operands: Operands) -> Results:
             evaluator = Evaluator(self.program, problem.m, {}, ())
             products = [Product(a, tuple(b)) for a, b in zip(operands.a, operands.b, strict=True)]
             evaluator.accumulate(products, problem.transposed)
@@ -128,7 +145,7 @@ class Bench:
                 kind = node.kind | (Kind.ROW if node in epilogue.rows else Kind.GROUP)
                 shape = evaluator.shape(node.kind if node.is_tile else kind)
                 evaluator.known[node] = array.reshape(shape).astype(node.dtype)
-            return [*map(evaluator.output, epilogue.stores), *map(evaluator, epilogue.reduced)]
+            return [*map(evaluator.output, epilogue.stores)], [*map(evaluator, epilogue.reduced)]
 
         return self._call(compute)
 
@@ -137,7 +154,7 @@ class Bench:
         with concurrent.futures.ThreadPoolExecutor(4) as pool:
             self.calls.update(zip(new, pool.map(self._compile, new), strict=True))
 
-    def checked(self, configs: Iterable[GemmConfig]) -> dict[GemmConfig, Callable[[], Any]]:
+    def checked(self, configs: Iterable[GemmConfig]) -> dict[GemmConfig, Call]:
         calls = {config: self.calls[config] for config in configs}
         expected = self.calls[self.trusted]()
         for config, call in calls.items():
@@ -146,29 +163,17 @@ class Bench:
         return calls
 
 
-def _repeat(call: Callable[[], Any], count: int) -> float:
-    """Seconds for each of `count` calls."""
-    start = time.perf_counter()
-    for _ in range(count - 1):
-        call()
-    jax.block_until_ready(call())
-    return (time.perf_counter() - start) / count
+def _burst(call: Call) -> timing.Burst:
+    def run(count: int) -> None:
+        for _ in range(count - 1):
+            call()
+        jax.block_until_ready(call())
+
+    return functools.partial(timing.seconds_per_call, run)
 
 
-def race[K](calls: Mapping[K, Callable[[], Any]], seconds: float) -> dict[K, float]:
-    """Seconds per call, from two turns that last `seconds` together, in opposite orders.
-
-    The card is limited by power, and its clock takes about a tenth of a second to settle under a
-    new load. So the start of each turn is not timed, and shorter turns rank configs by their place
-    in the queue. After a rest the card also overshoots its limit, and pays that back about a second
-    later. That must be over before the first turn.
-    """
-    guesses = {key: _repeat(call, 4) for key, call in calls.items()}
-    first = next(iter(calls))
-    _repeat(calls[first], 1 + int(min(3 * seconds, _SETTLING_SECONDS) / guesses[first]))
-    counts = {key: 1 + int(seconds / 6 / guess) for key, guess in guesses.items()}
-    samples: dict[K, list[float]] = {key: [] for key in calls}
-    for key in (*calls, *reversed(list(calls))):
-        _repeat(calls[key], counts[key])
-        samples[key].append(_repeat(calls[key], 2 * counts[key]))
-    return {key: statistics.mean(times) for key, times in samples.items()}
+def race[K](calls: Mapping[K, Call], seconds: float) -> dict[K, float]:
+    """Seconds per call, from two turns in opposite orders that load the card for `seconds`."""
+    turns = timing.take_turns({key: _burst(call) for key, call in calls.items()}, seconds / 3)
+    there, back = itertools.islice(turns, 2)
+    return {key: (there[key] + back[key]) / 2 for key in calls}

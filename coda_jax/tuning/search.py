@@ -3,36 +3,36 @@
 import os
 import pathlib
 from collections.abc import Callable
-from typing import Any
 
 from coda_jax.explain import explain
-from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.config import GemmConfig
-from coda_jax.runtime import implementation, table
+from coda_jax.runtime import configs, implementation, table
 from coda_jax.runtime.mosaic import KERNELS
 from coda_jax.tuning import candidates, measure
 
 _MARGIN = 0.995  # A challenger must win by more than the noise.
 
 
-def search(bench: measure.Bench, seconds: float) -> tuple[table.Choice, dict[Any, float]]:
+def search(bench: measure.Bench, seconds: float) -> tuple[table.Choice, dict[table.Choice, float]]:
     """The fastest choice, and the last round's times: the rule's, the best config's and XLA's."""
     best: GemmConfig = bench.trusted
     for propose in candidates.ROUNDS:
-        configs = list(dict.fromkeys([best, *propose(bench.problem, best)]))
-        bench.compile(configs)
-        raced = measure.race(bench.checked(configs), seconds)
+        rivals = list(dict.fromkeys([best, *propose(bench.problem, best)]))
+        bench.compile(rivals)
+        raced = measure.race(bench.checked(rivals), seconds)
         winner = min(raced, key=raced.__getitem__)
         best = winner if raced[winner] < _MARGIN * raced[best] else best
-    finalists: dict[Any, Any] = {**bench.checked([bench.trusted, best]), None: bench.unfused()}
+    finalists: dict[table.Choice, measure.Call] = {}
+    finalists |= bench.checked([bench.trusted, best])
+    finalists[None] = bench.unfused()
     final = measure.race(finalists, 2 * seconds)
     times = {choice: time / bench.launches for choice, time in final.items()}
     return min(times, key=times.__getitem__), times
 
 
 def tune(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: Callable[..., object],
+    *args: object,
     path: str | os.PathLike[str],
     seconds: float = 0.8,
     report: Callable[[str], None] = print,
@@ -63,7 +63,7 @@ def tune(
 
     for key, launch in kernels.items():
         program, problem = KERNELS[launch.name]
-        default = rule.choose(problem)
+        default = configs.by_rule(problem)
         assert default is not None
         bench = measure.Bench(program, problem, default, launch.implementation)
         choices[key], times = search(bench, seconds)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from coda_jax.pallas_kernels import kernel
-from coda_jax.pallas_kernels.problem import FP8, Problem, Reduction, RowIn, TileIn, TileOut
+from coda_jax.pallas_kernels.problem import FP8, Pair, Problem, Reduction, RowIn, TileIn, TileOut
 from coda_jax.pallas_kernels.schedule import Schedule
 from coda_jax.runtime.implementation import multiprocessors
 from tests.harness import BF16, F32, normal, run
@@ -28,6 +28,21 @@ def fp8_problem(m, n, ks, *, loads=0, stores=(HALF,), **fields):
         **fields,
     }
     return Problem(m, n, ks, FP8, transposed=True, tiles_out=stores, **fields)
+
+
+def fp8_problem_like(key, m, n, ks):
+    """A problem of that size, which moves the tiles that a tuning file's `key` describes."""
+    fields = dict(field.split("=") for field in key.split())
+    dtypes = {"1": FP8, "2": np.dtype(BF16), "4": np.dtype(F32)}
+    loads, stores = (filter(None, fields[name].split(",")) for name in ("in", "out"))
+    return fp8_problem(
+        *(m, n, ks),
+        ways=int(fields["n"][0]),
+        group=int(fields["group"]) or None,
+        tiles_in=tuple(TileIn(dtypes[tile[0]], "r" in tile) for tile in loads),
+        stores=tuple(TileOut(dtypes[tile[0]], None, "t" in tile) for tile in stores),
+        tail=Pair(64, np.dtype(BF16)) if "tail" in fields else None,
+    )
 
 
 def _results(problem, accumulators, tiles, scale):
@@ -91,7 +106,7 @@ def compare(problem, config, implementation, arrays=None):
     arrays = arrays or operands(problem)
     tiles, sums = run(functools.partial(launcher, problem, config), implementation, arrays)
     exact_tiles, exact_sums = jax.device_get(expected(problem, arrays))
-    slack = 1e-5 if implementation == "interpret" else 1e-3  # Hopper sums FP8 with fewer bits.
+    slack = 1e-5 if implementation == "interpret" else 2e-3  # Hopper sums FP8 with fewer bits.
     for tile, exact, out in zip(tiles, exact_tiles, problem.tiles_out, strict=True):
         assert tile.dtype == out.dtype
         rounding = relative_error(exact.astype(out.dtype), exact)

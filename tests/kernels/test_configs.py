@@ -8,12 +8,15 @@ import pytest
 
 import coda_jax as coda
 from coda_jax.pallas_kernels import rule
+from coda_jax.pallas_kernels.config import misfit
 from coda_jax.pallas_kernels.problem import Problem, Reduction, RowIn, TileIn, TileOut
 from coda_jax.runtime import table
 from tests.harness import BF16, TOLERANCE, normal, reference, weight
+from tests.kernels import direct
 from tests.numerics import assert_close
 
 SHIPPED = {key: config for key, config in table.read(table.SHIPPED).items() if config}
+FP8_SHAPE = 4100, 18 * 128, (840,)
 RESIDUAL = "m=0 n=1x0 k=0 w=kn group=0 in=2 vectors=1,0 out=2 reduce=sum1"
 TILINGS = rule.ranked(
     Problem(
@@ -22,7 +25,8 @@ TILINGS = rule.ranked(
         rows_in=(RowIn(),),
         tiles_out=(TileOut(np.dtype(BF16)),),
         reductions=(Reduction("sum", 1),),
-    )
+    ),
+    132,
 )
 
 
@@ -71,7 +75,10 @@ def test_each_tiling_of_the_rule(config):
 @pytest.mark.gpu
 @pytest.mark.parametrize("key", SHIPPED)
 def test_each_shipped_config(key):
-    compare(key, SHIPPED[key])
+    if "e4m3" in key:
+        direct.compare(direct.fp8_problem_like(key, *FP8_SHAPE), SHIPPED[key], "mosaic")
+    else:
+        compare(key, SHIPPED[key])
 
 
 def test_each_shipped_config_fits_its_problem():
@@ -80,6 +87,9 @@ def test_each_shipped_config_fits_its_problem():
 
     assert SHIPPED
     for key, config in SHIPPED.items():
+        if "e4m3" in key:
+            assert misfit(direct.fp8_problem_like(key, *FP8_SHAPE), config) is None
+            continue
         fused, plain, args = like(key, config, abstract)
         found, expected = (jax.eval_shape(fn, *args) for fn in (fused, plain))
         chex.assert_trees_all_equal_shapes(found, expected)

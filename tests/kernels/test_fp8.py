@@ -1,12 +1,17 @@
 """The GEMM kernel on FP8 factors, with FP8 and transposed results, and with a 16-bit tail."""
 
+import dataclasses
+import functools
+
+import jax
 import numpy as np
 import pytest
 
 from coda_jax import GemmConfig
-from coda_jax.pallas_kernels.problem import FP8, Pair, Problem, TileOut
-from tests.harness import BF16, F16, KERNELS
-from tests.kernels.direct import BYTE, BYTE_T, FULL, HALF, compare, fp8_problem
+from coda_jax.pallas_kernels import rule
+from coda_jax.pallas_kernels.problem import FP8, Pair, Problem, TileIn, TileOut
+from tests.harness import BF16, F16, KERNELS, compile_kernels
+from tests.kernels.direct import BYTE, BYTE_T, FULL, HALF, compare, fp8_problem, launcher, operands
 
 HALF_T = TileOut(np.dtype(BF16), transposed=True)
 RAGGED = {
@@ -37,6 +42,56 @@ RAGGED = {
 @pytest.mark.parametrize("name", RAGGED)
 def test_ragged_fp8(name, implementation):
     compare(*RAGGED[name], implementation)
+
+
+def layer(width, hidden, head):
+    """The FP8 kernels of a Llama layer, for 16,384 tokens."""
+    problem, table = functools.partial(fp8_problem, 16384), TileIn(np.dtype(BF16), repeated=True)
+    return {
+        "rope": problem(width, (width,), group=head, tiles_in=(table,), reductions=()),
+        "v": problem(width // 4, (width,)),
+        "o": problem(width, (width,), loads=1),
+        "swiglu": problem(hidden, (width,), ways=2, stores=(HALF,) * 3),
+        "down": problem(width, (hidden,), loads=1),
+        "pullback": problem(hidden, (width,), loads=2, stores=(BYTE, BYTE, BYTE_T, BYTE_T)),
+        "norm-pullback": problem(width, (hidden, hidden), loads=2),
+    }
+
+
+LAYERS = {"1b": layer(2048, 8192, 64), "8b": layer(4096, 14336, 128)}
+TAIL = Pair(64, np.dtype(BF16))
+# More tiles than multiprocessors, and more steps than stages.
+MANY_TILES = {"m": 4100, "n": 19 * 128, "ks": (456, 384)}
+TILED = fp8_problem(**MANY_TILES, loads=1, stores=(BYTE, BYTE_T), tail=TAIL)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "config",
+    rule.ranked(TILED, 132),
+    ids=lambda c: f"{c.tile_m}x{c.tile_n}-{c.pingpong}-{c.cluster}",
+)
+def test_each_fp8_tiling_of_the_rule(config):
+    compare(TILED, config, "mosaic")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LAYERS["1b"])
+@pytest.mark.parametrize("model", LAYERS)
+def test_each_fp8_config_of_a_layer(model, name):
+    problem = LAYERS[model][name]
+    compare(dataclasses.replace(problem, **MANY_TILES), rule.choose(problem, 132), "mosaic")
+
+
+def test_fp8_kernels_compile_with_no_spills_and_no_serialised_wgmma(capfd):
+    def abstract(*shape, dtype, scale=1.0):
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    problems = [LAYERS["1b"]["pullback"], dataclasses.replace(LAYERS["1b"]["swiglu"], tail=TAIL)]
+    calls = [launcher(p, rule.choose(p, 132), "mosaic", f"coda_{p.ways}") for p in problems]
+    arrays = [operands(problem, abstract) for problem in problems]
+    spills = compile_kernels(capfd, lambda a, b: (calls[0](a), calls[1](b)), *arrays)
+    assert list(spills.values()) == [0, 0]
 
 
 @pytest.mark.parametrize(

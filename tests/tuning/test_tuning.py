@@ -1,5 +1,6 @@
 """Tuning files, the rule, and the tuner."""
 
+import dataclasses
 import json
 import pathlib
 import types
@@ -16,8 +17,8 @@ import coda_jax as coda
 from coda_jax.models.cli import app
 from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.config import misfit
-from coda_jax.pallas_kernels.problem import Problem, Reduction, TileIn, TileOut
-from coda_jax.runtime import implementation, table
+from coda_jax.pallas_kernels.problem import FP8, Pair, Problem, Reduction, TileIn, TileOut
+from coda_jax.runtime import configs, implementation, table
 from coda_jax.runtime.mosaic import KERNELS
 from coda_jax.tuning import candidates, measure
 from tests.harness import BF16, F32, h100s, normal, weight
@@ -86,6 +87,7 @@ def test_a_bad_file_is_refused_and_left_alone(tmp_path, text, message):
 
 
 DTYPES = st.sampled_from([np.dtype(BF16), np.dtype(F32)])
+STORES = st.builds(TileOut, DTYPES | st.just(FP8), st.none(), st.booleans())
 
 
 @hypothesis.settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -99,12 +101,15 @@ DTYPES = st.sampled_from([np.dtype(BF16), np.dtype(F32)])
         transposed=st.booleans(),
         ways=st.sampled_from([1, 2]),
         tiles_in=st.lists(st.builds(TileIn, DTYPES, st.just(False)), max_size=8).map(tuple),
-        tiles_out=st.lists(st.builds(TileOut, DTYPES, st.none()), max_size=8).map(tuple),
+        tiles_out=st.lists(STORES, max_size=8).map(tuple),
         reductions=st.sampled_from([(), (Reduction("sum", 0),)]),
-    )
+    ),
+    st.booleans(),
 )
-def test_the_rule_and_the_tuner_propose_only_configs_that_fit(problem):
-    best = rule.choose(problem)
+def test_the_rule_and_the_tuner_propose_only_configs_that_fit(problem, in_fp8):
+    if in_fp8:
+        problem = dataclasses.replace(problem, dtype=FP8, transposed=True)
+    best = rule.choose(problem, 132)
     proposed = [config for propose in candidates.ROUNDS for config in propose(problem, best)]
     assert all(misfit(problem, config) is None for config in [best, *proposed])
 
@@ -133,20 +138,71 @@ def test_tuning_adds_the_fastest_config_to_a_file(pretend_hopper, tmp_path, monk
 
 def test_a_race_settles_the_card_and_then_times_turns_in_both_directions(monkeypatch):
     loads = []
-    monkeypatch.setattr(measure, "_repeat", lambda call, n: loads.append((call, n * call)) or call)
-    assert measure.race({"slow": 0.02, "fast": 0.01}, 0.6) == {"slow": 0.02, "fast": 0.01}
+    monkeypatch.setattr(measure, "_burst", lambda t: lambda n: loads.append((t, n * t)) or t)
+    assert measure.race({"slow": 0.02, "fast": 0.01}, 0.9) == {"slow": 0.02, "fast": 0.01}
     _, _, (_, settling), *turns = loads
     assert settling >= 1.5
-    assert [call for call, _ in turns[1::2]] == [0.02, 0.01, 0.01, 0.02]
+    assert [call for call, _ in turns] == [0.02, 0.01, 0.01, 0.02]
+
+
+def test_fp8_results_may_round_the_other_way_but_not_be_wrong():
+    exact = normal(512, 512, dtype=F32, scale=30)
+
+    def error(changed):
+        return measure._disagreement(changed.astype(FP8), exact.astype(FP8))
+
+    assert 0 < error(exact * 1.0003) < 1e-3
+    assert error(exact * 1.01) > 5e-3
+    assert error(exact.at[0, :8].set(0)) > 2e-3
+
+
+PLAIN = Problem(64, 128, (64,), np.dtype(BF16), tiles_out=(TileOut(np.dtype(BF16)),))
+
+
+def test_a_16_bit_entry_is_not_applied_to_an_fp8_kernel(tmp_path):
+    half = dataclasses.replace(PLAIN, transposed=True)
+    fp8 = dataclasses.replace(half, dtype=FP8)
+    others = [dataclasses.replace(fp8, tiles_out=(TileOut(FP8, None, t),)) for t in (False, True)]
+    others.append(dataclasses.replace(fp8, tail=Pair(64, np.dtype(BF16))))
+    assert table.key(others[-1]).endswith(" out=2 reduce= dtype=e4m3 tail=64")
+    assert len({table.key(problem) for problem in (half, fp8, *others)}) == 5
+    table.write(path := tmp_path / "tuning.json", {table.key(half): coda.GemmConfig()}, "a test")
+    with coda.use_tuning(path):
+        sources = [configs.configure(problem, None)[1] for problem in (half, fp8, *others)]
+    assert sources == ["tuning file", *["rule"] * 4]
+
+
+def test_a_product_with_one_more_short_pair_takes_the_entry_without_it(tmp_path):
+    half = dataclasses.replace(PLAIN, ks=(2048,), transposed=True)
+    fp8 = dataclasses.replace(half, dtype=FP8)
+    tuned = {half: coda.GemmConfig(band=3), fp8: coda.GemmConfig(band=5)}
+    table.write(path := tmp_path / "t.json", {table.key(p): c for p, c in tuned.items()}, "a test")
+
+    def found(problem, **changes):
+        with coda.use_tuning(path):
+            return configs.configure(dataclasses.replace(problem, **changes), None)
+
+    assert found(half, ks=(2048, 64)) == (tuned[half], "tuning file")
+    assert found(fp8, tail=Pair(64, np.dtype(BF16))) == (tuned[fp8], "tuning file")
+    assert found(half, ks=(2048, 512))[1] == "rule"
+
+
+@pytest.mark.parametrize(("multiprocessors", "tile_n"), [(132, 128), (114, 192)])
+def test_the_rule_fills_the_device_that_it_runs_on(monkeypatch, multiprocessors, tile_n):
+    device = types.SimpleNamespace(core_count=multiprocessors)
+    monkeypatch.setattr(implementation, "hopper", lambda: device)
+    # 132 tiles of 128 columns are one wave on an H100 SXM, and two on an H100 PCIe.
+    config = configs.by_rule(dataclasses.replace(PLAIN, m=22 * 128, n=768, ks=(2048,)))
+    assert (config.block_m, config.tile_n) == (128, tile_n)
 
 
 def test_a_config_that_disagrees_stops_the_tuner():
     program, problem = KERNELS[launch(lambda x, w: scaled(x, w, "interpret"), rows=16).name]
     with jax.default_device(jax.devices("cpu")[0]):
-        bench = measure.Bench(program, problem, rule.choose(problem), "interpret")
+        bench = measure.Bench(program, problem, rule.choose(problem, 132), "interpret")
         [(tiles, sums)] = bench.calls[bench.trusted]()
-        [unfused] = bench.unfused()()
-        assert_close([tiles[0], sums[0]], [unfused[0], unfused[-1].ravel()], 1e-3)
+        [(plain_tiles, plain_sums)] = bench.unfused()()
+        assert_close([tiles[0], sums[0]], [plain_tiles[0], plain_sums[0].ravel()], 1e-3)
         bench.calls["wrong"] = lambda: [(tiles, [sums[0] * 1.01])]
         with pytest.raises(RuntimeError, match=r"wrong is off by 0\.01"):
             bench.checked(["wrong"])

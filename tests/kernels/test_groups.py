@@ -1,0 +1,51 @@
+"""Column groups that are wider than a chunk, or no power of two: heads of 256 and of 96."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import coda_jax as coda
+from coda_jax.pallas_kernels.problem import TileIn
+from tests.harness import BF16, F32, KERNELS, check, compile_kernels, normal, weight
+from tests.kernels.direct import BYTE, BYTE_T, HALF, compare, fp8_problem
+
+on_kernels = pytest.mark.parametrize("implementation", KERNELS)
+
+
+def heads(implementation, x, w, gain, table):
+    options = {"head_norm": coda.RMSNorm(gain), "implementation": implementation}
+    return coda.linear_rope(x, w, jax.lax.stop_gradient(table), **options)
+
+
+def plain_heads(x, w, gain, table):
+    z = (x @ w).reshape(len(x), -1, len(gain))
+    z = z * jax.lax.rsqrt(jnp.square(z).mean(-1, keepdims=True) + 1e-6) * gain[None, None]
+    (a, b), (cos, sin) = (jnp.split(v, 2, -1) for v in (z, jax.lax.stop_gradient(table)[:, None]))
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).reshape(len(x), -1)
+
+
+@on_kernels
+@pytest.mark.parametrize("size", [96, 256])
+def test_ragged_heads_with_a_norm_and_a_float32_table(implementation, size):
+    gain, table = normal(size, dtype=F32), normal(77, size, dtype=F32)
+    check(heads, plain_heads, implementation, normal(77, 72), weight(72, 3 * size), gain, table)
+
+
+@on_kernels
+def test_a_ragged_group_of_several_chunks(implementation):
+    tiles = TileIn(np.dtype(BF16)), TileIn(np.dtype(F32), repeated=True)
+    stores = HALF, BYTE, BYTE_T
+    problem = fp8_problem(136, 288, (128,), stores=stores, tiles_in=tiles, group=96)
+    compare(problem, coda.GemmConfig(128, 192, 2, cluster=(1, 2), chunk=32), implementation)
+
+
+def test_heads_of_256_compile_with_few_spills(capfd):
+    def forward(x, w, gain, table):
+        return jax.vjp(lambda *args: heads("mosaic", *args, table), x, w, gain)
+
+    shapes = ((16384, 1152), BF16), ((1152, 1024), BF16), ((256,), F32), ((16384, 256), F32)
+    spills = compile_kernels(capfd, forward, *(jax.ShapeDtypeStruct(*s) for s in shapes))
+    assert spills
+    # A head is half a thread's registers, and here it is held twice: as saved, and as rotated.
+    assert max(spills.values()) <= 384, spills
