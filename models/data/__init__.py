@@ -1,4 +1,6 @@
-"""The data pipeline of `coda-jax train`: files → documents → tokens on disk → rows → batches.
+"""The data pipeline of `coda-jax train`.
 
-These modules are internal. The command and its files are described in docs/data.md.
+    files → records → documents → tokens on disk → rows → batches
+
+These modules are internal. docs/data.md and docs/chat.md describe what the command reads.
 """

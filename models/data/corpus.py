@@ -1,116 +1,235 @@
-"""A corpus: some files, and how to read documents from them in bounded memory."""
+"""A corpus: some files or hub datasets, and how to read documents from them in bounded memory."""
 
 import dataclasses
 import itertools
 import sysconfig
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
-from coda_jax.models.data.errors import InputError, error_at
-from coda_jax.models.data.files import Format, find_files, format_by_name, suffix
+from coda_jax.models.data import files
+from coda_jax.models.data.csv_files import read_csv
+from coda_jax.models.data.documents import Document, Text
+from coda_jax.models.data.errors import InputError, about, error_at
+from coda_jax.models.data.files import Format
+from coda_jax.models.data.json_files import NotARecord, is_record, read_json
+from coda_jax.models.data.layouts import Layout, LayoutName, choose_layout, find_layouts
 from coda_jax.models.data.lines import read_lines
-from coda_jax.models.data.records import is_record, read_records
+from coda_jax.models.data.records import Located, Record
+from coda_jax.models.data.tables import HubDataset, read_arrow, read_parquet
+from coda_jax.models.data.tally import Tally
 
 PIECE_LENGTH = 1_000_000
 """A text file is cut at the first line end after this many characters."""
 
 _SAMPLE_PACKAGES = ("asyncio", "email", "http", "importlib", "json", "logging", "unittest", "xml")
 
+type Source = Path | HubDataset
 
-class Piece(NamedTuple):
-    """A document, or a part of a long one."""
 
-    text: str
-    ends_document: bool
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How to read the sources. None leaves it to each file."""
+
+    format: Format | None = None
+    encoding: str = "utf-8"
+    layout: Layout | LayoutName | None = None
+    first_release: bool = False
+    """Takes from a folder what the first release took: no table, and every `.json` file."""
+
+    def format_of(self, path: Path) -> Format:
+        return self.format or files.format_by_name(path) or "text"
+
+    def records(self, source: Source) -> Iterator[Located]:
+        if isinstance(source, HubDataset):
+            return source.read()
+        match self.format_of(source):
+            case "parquet":
+                return read_parquet(source)
+            case "arrow":
+                return read_arrow(source)
+            case "csv":
+                return read_csv(source, self.encoding)
+            case other:
+                return read_json(source, self.encoding, by_line=other == "jsonl")
+
+    def layout_of(self, source: Source, first: Record) -> Layout:
+        if isinstance(self.layout, Layout):
+            return self.layout
+        # The one name in a CSV file's first line may be its first row, for want of a header.
+        is_csv = isinstance(source, Path) and self.format_of(source) == "csv"
+        return choose_layout(first, self.layout, any_lone_field=not is_csv)
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    files: tuple[Path, ...]
+    sources: tuple[Source, ...]
+    reading: Reading
     skipped: tuple[Path, ...] = ()
-    format: Format | None = None
-    text_field: str | None = None
-    encoding: str = "utf-8"
+    """Files in the folders that are not read."""
 
     @classmethod
     def find(
         cls,
         paths: Sequence[Path],
-        format: Format | None = None,
-        text_field: str | None = None,
-        encoding: str = "utf-8",
+        reading: Reading,
+        split: str | None = None,
+        subset: str | None = None,
     ) -> Self:
-        try:
-            "".encode(encoding)
-        except LookupError:
-            raise InputError(f"--encoding {encoding} is not a known text encoding.") from None
-        files, skipped = find_files(paths, any_name=format is not None)
-        return cls(tuple(files), tuple(skipped), format, text_field, encoding)
+        """Each path is a file, a folder or the id of a hub dataset. Nothing is downloaded yet."""
+        sources: list[Source] = []
+        skipped: list[Path] = []
+        for path in paths:
+            if files.is_hub_id(path, has_split=bool(split or subset)):
+                sources.append(HubDataset(str(path), split or "train", subset))
+            elif path.is_dir():
+                found = list(files.walk(path))
+                chosen = _choose(path, found, reading, split)
+                sources += chosen
+                skipped += sorted(set(found) - set(chosen), key=str)
+            else:
+                files.check_regular(path)
+                sources.append(path)
+        return cls(tuple(sources), reading, tuple(skipped))
 
     @classmethod
     def standard_library(cls) -> Self:
         """Real text that every machine has: some megabytes of Python's own source."""
         root = Path(sysconfig.get_path("stdlib"))
         folders = [root, *(root / name for name in _SAMPLE_PACKAGES)]
-        files = tuple(file for folder in folders for file in sorted(folder.glob("[a-z]*.py")))
-        if not files:
+        found = tuple(file for folder in folders for file in sorted(folder.glob("[a-z]*.py")))
+        if not found:
             raise InputError(f"{root} holds no Python source to train on. Pass --data.")
-        return cls(files, format="text")
+        return cls(found, Reading("text"))
 
-    def format_of(self, path: Path) -> Format:
-        return self.format or format_by_name(path) or "text"
+    def __str__(self) -> str:
+        others = len(self.sources) - 1
+        return f"{self.sources[0]}{f' and {others:,} more' if others else ''}"
 
-    def read(self, tally: Counter[str]) -> Iterator[Piece]:
-        """Yields the documents in order, and counts in `tally` how they were read."""
-        for path in self.files:
-            lines = itertools.dropwhile(
-                lambda numbered: not numbered[1].strip(), read_lines(path, self.encoding)
-            )
-            first = next(lines, None)
-            if first is None:
-                tally["empty files skipped"] += 1
-                continue
-            whole = itertools.chain([first], lines)
-            if self.format_of(path) == "jsonl":
-                for field, text in read_records(path, whole, self.text_field):
-                    if text.strip():
-                        tally[f"records read from the field {field!r}"] += 1
-                        yield Piece(text, True)
-                    else:
-                        tally["empty records skipped"] += 1
+    def is_plain_text(self, source: Source) -> bool:
+        return isinstance(source, Path) and self.reading.format_of(source) == "text"
+
+    def fingerprint(self) -> Iterator[str]:
+        """Strings that change when a file does, or the way to read it."""
+        yield repr(self.reading)
+        for source in self.sources:
+            yield repr(source)
+            for path in source.files() if isinstance(source, HubDataset) else [source]:
+                stat = path.stat()
+                yield repr((str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+    def read(self, tally: Tally) -> Iterator[Document]:
+        """Yields the documents in order, and notes in `tally` how they were read."""
+        for source in self.sources:
+            if isinstance(source, Path) and self.is_plain_text(source):
+                yield from self._read_text(source, tally)
             else:
-                if self.format is None:
-                    _refuse_structured_text(path, *first)
-                tally["text files"] += 1
-                yield from _cut(line for _, line in whole)
+                yield from self._read_records(source, tally)
+
+    def _read_text(self, path: Path, tally: Tally) -> Iterator[Text]:
+        lines = read_lines(path, self.reading.encoding)
+        number, first = next((numbered for numbered in lines if numbered[1].strip()), (0, ""))
+        if not first:
+            tally.warn("skipped, as the file is empty", str(path))
+            return
+        if self.reading.format is None and is_record(first):
+            raise error_at(
+                path,
+                number,
+                "this is a JSON object, but the file's name does not end in .jsonl. "
+                "Pass --data-format jsonl or --data-format text.",
+            )
+        if self.reading.format is None and (first.strip() == "[" or first.startswith('[{"')):
+            tally.warn(
+                "read as plain text. If it is a JSON array, pass --data-format json", str(path)
+            )
+        tally.count("text files")
+        yield from _cut(itertools.chain([first], (line for _, line in lines)))
+
+    def _read_records(self, source: Source, tally: Tally) -> Iterator[Document]:
+        layout, read_as = None, ""
+        for place, record in self.reading.records(source):
+            with about(place):
+                if layout is None:
+                    layout = self.reading.layout_of(source, record)
+                    read_as = f"records as {layout}"
+                    if self.reading.layout is None:
+                        _warn_of_other_layouts(place, record, layout, tally)
+                document = layout.document(place, record)
+            for name in layout.unread(record):
+                tally.warn(f"the field {name[:40]!r} is not trained on", place)
+            if isinstance(document, Text) and not document.text.strip():
+                tally.warn("skipped, as the text is empty", place)
+            else:
+                tally.count(read_as)
+                yield document
+        if layout is None:
+            tally.warn("skipped, as the file is empty", str(source))
 
 
-def _refuse_structured_text(path: Path, number: int, first_line: str) -> None:
-    if suffix(path) in (".csv", ".tsv"):
+def _warn_of_other_layouts(place: str, record: Record, layout: Layout, tally: Tally) -> None:
+    for other in find_layouts(record):
+        if other != layout and all(record[name] is not None for name in other.fields):
+            tally.warn(
+                f"read as {layout}. To read it as {other}, pass --layout {other.name}", place
+            )
+
+
+def _choose(folder: Path, found: list[Path], reading: Reading, split: str | None) -> list[Path]:
+    """Those of a folder's files that hold data."""
+    if reading.format is None:
+        found = [path for path in found if files.is_named_as_data(path)]
+    if not found:
         raise InputError(
-            f"{path} is a table. Convert it to JSON Lines, "
-            "or pass --data-format text to train on it as it is."
+            f"{folder} holds no file that ends in {', '.join(files.FORMATS)}. "
+            "With --data-format, files of any name are read."
         )
-    if is_record(first_line):
-        raise error_at(
-            path,
-            number,
-            "this is a JSON object, but the file's name does not end in .jsonl. "
-            "Pass --data-format jsonl or --data-format text.",
-        )
+    if split is not None:
+        found = [path for path in found if files.is_in_split(path, folder, split)]
+        if not found:
+            raise InputError(f"{folder} holds no data file or folder with {split!r} in its name.")
+    for path in found:
+        files.check_regular(path)
+    if reading.first_release:
+        old = [path for path in found if reading.format_of(path) in ("text", "jsonl", "json")]
+        return old or found
+    if reading.format == "text":
+        return found
+    # If nothing else is left, reading them says what is wrong with them.
+    found = [path for path in found if not files.is_named_as_metadata(path)] or found
+    return [path for path in found if not _is_foreign(path, reading)] or found
 
 
-def _cut(lines: Iterable[str]) -> Iterator[Piece]:
+def _is_foreign(path: Path, reading: Reading) -> bool:
+    """Whether a table or a `.json` file in a folder is whole, but holds no records to train on."""
+    if files.format_by_name(path) in (None, "text", "jsonl"):
+        return False
+    try:
+        head = [record for _, record in itertools.islice(reading.records(path), 2)]
+    except InputError as error:
+        return isinstance(error, NotARecord)
+    if not head:
+        return False
+    if isinstance(reading.layout, Layout):
+        return not set(reading.layout.fields) <= head[0].keys()
+    if find_layouts(head[0]):
+        return False
+    try:
+        reading.layout_of(path, head[0])
+    except ValueError:
+        return True
+    return len(head) == 1  # Such as {"description": "…", "rows": 60}.
+
+
+def _cut(lines: Iterable[str]) -> Iterator[Text]:
     """One document in pieces, without the white space at its end."""
     held: list[str] = []
     length = 0
     for line in lines:
         # Blank lines wait for the next text, as they may be the file's last, but not without bound.
         if length >= (2 * PIECE_LENGTH if line.isspace() else PIECE_LENGTH):
-            yield Piece("".join(held), False)
+            yield Text("".join(held), ends_document=False)
             held, length = [], 0
         held.append(line)
         length += len(line)
-    yield Piece("".join(held).rstrip(), True)
+    yield Text("".join(held).rstrip())

@@ -1,6 +1,11 @@
 """The error that the command shows as a message, without a traceback."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
+
+from coda_jax.models.hf import hub
 
 
 class InputError(ValueError):
@@ -9,3 +14,22 @@ class InputError(ValueError):
 
 def error_at(path: Path, line: int, problem: str) -> InputError:
     return InputError(f"{path}, line {line}: {problem}")
+
+
+@contextlib.contextmanager
+def about(place: str) -> Iterator[None]:
+    """Turns a `ValueError` into an `InputError` that starts with `place`."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"{place}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{place}: the record is nested too deeply.") from None
+
+
+def require(module: str, purpose: str) -> ModuleType:
+    """Imports a module of the extra `hf`, or says that `purpose` needs it."""
+    try:
+        return hub.optional(module)
+    except ImportError as error:
+        raise InputError(f"{purpose}: {error}") from error

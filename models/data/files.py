@@ -1,25 +1,36 @@
 """Finds the files of a corpus, in an order that is the same on every machine."""
 
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NoReturn
 
 from coda_jax.models.data.errors import InputError
 
-Format = Literal["text", "jsonl"]
+Format = Literal["text", "jsonl", "json", "csv", "parquet", "arrow"]
 
-_FORMATS: dict[str, Format] = {
+FORMATS: dict[str, Format] = {
     ".txt": "text",
     ".text": "text",
     ".md": "text",
     ".rst": "text",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
-    ".json": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
 }
 _COMPRESSED = (".gz", ".bz2", ".xz")
 _NOT_DATA = ("readme", "license", "licence")
+# Whole names. `cache-…` is what `datasets` leaves beside a dataset after `map` or `filter`.
+_METADATA = re.compile(
+    r"(_?meta(data)?|dataset[-_](infos?|dict|metadata)|info|state|config|manifest|stats)\.json"
+    r"|cache-[0-9a-f]{16}.*\.arrow"
+)
 
 
 def suffix(path: Path) -> str:
@@ -30,35 +41,41 @@ def suffix(path: Path) -> str:
 
 
 def format_by_name(path: Path) -> Format | None:
-    return _FORMATS.get(suffix(path))
+    return FORMATS.get(suffix(path))
 
 
-def find_files(paths: Sequence[Path], *, any_name: bool) -> tuple[list[Path], list[Path]]:
-    """Returns the files to read, and the files in folders that were passed over for their name."""
-    found: list[Path] = []
-    skipped: list[Path] = []
-    for path in paths:
-        if not path.is_dir():
-            found.append(path)
-            continue
-        before = len(found)
-        for file in _walk(path):
-            known = format_by_name(file) is not None and file.stem.lower() not in _NOT_DATA
-            (found if known or any_name else skipped).append(file)
-        if len(found) == before:
-            raise InputError(
-                f"{path} holds no file that ends in {', '.join(_FORMATS)}. "
-                "With --data-format, files of any name are read."
-            )
-    for file in found:
-        if not file.exists():
-            raise InputError(f"{file} does not exist.")
-        if not file.is_file():
-            raise InputError(f"{file} is not a regular file. Save a stream to a file first.")
-    return found, skipped
+def is_named_as_data(path: Path) -> bool:
+    return format_by_name(path) is not None and path.stem.lower() not in _NOT_DATA
 
 
-def _walk(root: Path) -> Iterator[Path]:
+def is_named_as_metadata(path: Path) -> bool:
+    return _METADATA.fullmatch(path.name.lower()) is not None
+
+
+def is_in_split(path: Path, folder: Path, split: str) -> bool:
+    """Whether `split` is a word of the path below `folder`, as in `data/train-00000.parquet`."""
+    word = rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])"
+    return re.search(word, str(path.relative_to(folder)).lower()) is not None
+
+
+def is_hub_id(path: Path, *, has_split: bool) -> bool:
+    """Whether `path` is a name such as `owner/name`, and no file that the user has mistyped."""
+    return (
+        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(path)) is not None
+        and format_by_name(path) is None
+        and not path.exists()
+        and (has_split or not path.parent.exists())
+    )
+
+
+def check_regular(path: Path) -> None:
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if not path.is_file():
+        raise InputError(f"{path} is not a regular file. Save a stream to a file first.")
+
+
+def walk(root: Path) -> Iterator[Path]:
     """Every file under `root` that is not hidden. Links are followed, to each folder once."""
 
     def refuse(error: OSError) -> NoReturn:

@@ -20,9 +20,10 @@ class RowOrder:
     held_out: int
     seed: int
 
-    def held_out_rows(self) -> np.ndarray:
-        """Rows from all over the corpus, the same for every seed."""
-        return np.array([permute(i, self.rows, "split") for i in range(self.held_out)], np.int64)
+    def held_out_rows(self, start: int, stop: int) -> np.ndarray:
+        """A slice of the held-out rows: from all over the corpus, and the same for every seed."""
+        indices = range(start, min(stop, self.held_out))
+        return np.array([permute(i, self.rows, "split") for i in indices], np.int64)
 
     def training_rows(self, start: int, stop: int) -> np.ndarray:
         """A slice of the endless sequence of training rows."""

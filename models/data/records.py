@@ -1,104 +1,121 @@
-"""Takes the text out of the records of a JSON Lines file."""
+"""A record: the named values of one JSON object, or of one row of a table."""
 
+import ast
 import json
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from coda_jax.models.data.errors import error_at
+type Record = dict[str, Any]
+"""Values are what JSON has, or whatever else a table's column holds."""
 
-_USUAL_FIELDS = ("content", "body", "document", "raw_content", "sentence")
-
-
-class _Fields(list[tuple[str, Any]]):
-    """A JSON object as pairs, so that a repeated name is seen."""
+type Located = tuple[str, Record]
+"""A record after its place, such as `chats.jsonl, line 7`."""
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_Fields, strict=False)
+class Repeated:
+    """Stands for the value of a name that occurs twice, which is a fault only if it is read."""
+
+    def __init__(self, name: str, count: int) -> None:
+        self.problem = f"the record has the field {name!r} {count} times."
 
 
-def is_record(line: str) -> bool:
-    try:
-        return isinstance(_DECODER.decode(line), _Fields)
-    except (ValueError, RecursionError):
-        return False
-
-
-def read_records(
-    path: Path, lines: Iterable[tuple[int, str]], field: str | None
-) -> Iterator[tuple[str, str]]:
-    """Yields (field, text) for each record. Without `field`, the first record decides it."""
-    for number, line in lines:
-        if not line.strip():
-            continue
-        try:
-            record = _parse(line)
-            if field is None:
-                field = _choose_field(record)
-            text = _text(record, field)
-        except ValueError as error:
-            raise error_at(path, number, str(error)) from None
-        yield field, text
-
-
-def _parse(line: str) -> _Fields:
-    if line.lstrip().startswith("["):
-        raise ValueError(
-            "expected one JSON object on each line, and found an array. "
-            "`jq -c '.[]'` turns an array of objects into JSON Lines."
-        )
-    try:
-        record = _DECODER.decode(line.rstrip("\n"))
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"invalid JSON ({error.msg}: column {error.colno}). "
-            "Each line must hold one whole JSON object."
-        ) from None
-    except RecursionError:
-        raise ValueError("the record is nested too deeply.") from None
-    if not isinstance(record, _Fields):
-        raise ValueError(f'expected an object such as {{"text": "…"}}, and found {_kind(record)}.')
+def make_record(pairs: list[tuple[str, Any]]) -> Record:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        counts = Counter(name for name, _ in pairs)
+        record |= {name: Repeated(name, count) for name, count in counts.items() if count > 1}
     return record
 
 
-def _choose_field(record: _Fields) -> str:
-    names = list(dict(record))
-    for candidates in (
-        [name for name in names if name == "text"],
-        [name for name in names if name.strip().lower() == "text"],
-        [name for name in names if name.strip().lower() in _USUAL_FIELDS],
-        # Beside a list or a null, a lone string may well be an identifier.
-        [name for name, value in record if not isinstance(value, int | float)],
-    ):
-        if len(candidates) == 1:
-            return candidates[0]
-    raise ValueError(
-        f"it is not clear which field holds the text (found {_names(record)}). "
-        "Name it with --text-field."
+DECODER = json.JSONDecoder(object_pairs_hook=make_record, strict=False)
+
+
+class Field(NamedTuple):
+    """A value with its name. The methods raise `ValueError` if it is of another kind."""
+
+    name: str
+    value: Any
+
+    def text(self) -> str:
+        if not isinstance(self.value, str):
+            raise self.mistyped("a string")
+        check_json(self.name, self.value)
+        return self.value
+
+    def items(self) -> list[Any]:
+        """A list, which a table's cell may hold as JSON or as Python writes it."""
+        value = parse_cell(self.value) if isinstance(self.value, str) else self.value
+        if isinstance(value, str):
+            raise ValueError(f"the field {self.name!r} must hold a JSON array: {value[:40]!r}.")
+        if not isinstance(value, list):
+            raise self.mistyped("an array")
+        return value
+
+    def mistyped(self, expected: str) -> ValueError:
+        if isinstance(self.value, Repeated):
+            return ValueError(self.value.problem)
+        return ValueError(f"the field {self.name!r} is {kind(self.value)}, and must be {expected}.")
+
+
+def field(record: Record, name: str) -> Field:
+    if name not in record:
+        raise ValueError(f"the record has no field {name!r} (found {names(record)}).")
+    return Field(name, record[name])
+
+
+def find_names(record: Record, wanted: Iterable[str]) -> list[str]:
+    """The record's names that are among `wanted`, but for letter case and surrounding space."""
+    return [name for name in record if name.strip().lower() in wanted]
+
+
+def optional_field(record: Record, *wanted: str) -> Field | None:
+    """The one field of these names that is not blank, if there is any."""
+    found = [name for name in find_names(record, wanted) if not is_blank(record[name])]
+    if len(found) > 1:
+        raise ValueError(f"the record has both {found[0]!r} and {found[1]!r}. Keep one.")
+    return field(record, found[0]) if found else None
+
+
+def is_blank(value: object) -> bool:
+    # pandas writes a missing value as NaN, which differs from itself.
+    return (
+        not value.strip() if isinstance(value, str) else value in (None, [], {}) or value != value
     )
 
 
-def _text(record: _Fields, field: str) -> str:
-    values = [value for name, value in record if name == field]
-    if not values:
-        raise ValueError(f"the record has no field {field!r} (found {_names(record)}).")
-    if len(values) > 1:
-        raise ValueError(f"the record has the field {field!r} {len(values)} times.")
-    (text,) = values
-    if not isinstance(text, str):
-        raise ValueError(f"the field {field!r} is {_kind(text)}, and must be a string.")
+def parse_cell(text: str) -> Any:
+    """The array or object that `text` spells, else `text`."""
+    if text.lstrip().startswith(("[", "{")):
+        for parse in (DECODER.decode, ast.literal_eval):
+            try:
+                return parse(text.strip())
+            except (ValueError, SyntaxError, TypeError, MemoryError):
+                continue
+    return text
+
+
+def check_json(name: str, value: object) -> None:
+    """Refuses what a tokenizer or a template cannot take, at any depth of `value`."""
+
+    def refuse(inner: object) -> None:
+        raise Field(name, inner).mistyped("text, a number, an array or an object")
+
+    text = (
+        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=refuse)
+    )
     try:
         text.encode()
     except UnicodeEncodeError as error:
         half = f"\\u{ord(text[error.start]):x}"
-        raise ValueError(f"the field {field!r} holds {half}, half of a surrogate pair.") from None
-    return text
+        raise ValueError(f"the field {name!r} holds {half}, half of a surrogate pair.") from None
 
 
-def _names(record: _Fields) -> str:
-    return ", ".join(repr(name) for name, _ in record[:20]) or "no fields"
+def names(record: Record) -> str:
+    return ", ".join(repr(name[:40]) for name in list(record)[:20]) or "no fields"
 
 
-def _kind(value: Any) -> str:
-    kinds = {_Fields: "an object", list: "an array", str: "a string", bool: "a boolean"}
-    return "null" if value is None else kinds.get(type(value), "a number")
+def kind(value: object) -> str:
+    kinds = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
+    kinds |= {int: "a number", float: "a number", type(None): "null"}
+    return kinds.get(type(value), f"of type {type(value).__name__}")

@@ -1,56 +1,87 @@
 """A tokenized corpus on disk, written once and then read at random.
 
-A store is a folder of three files: `tokens` (little-endian integers), `ends` (the offset after
-each document, as 64-bit integers) and `index.json`, which is written last.
+A store is a folder of four files:
+
+- `tokens`: little-endian integers;
+- `marks`: a byte for each token, up to the last one that is not plain text;
+- `ends`: the offset after each document, as 64-bit integers;
+- `index.json`, which is written last.
+
+It is a cache. One that is damaged, or of another version, is written again.
 """
 
+import dataclasses
 import fcntl
 import hashlib
 import json
 import os
 import tempfile
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from coda_jax.models.data.corpus import Corpus, Piece
+from coda_jax.models.data.corpus import Corpus
+from coda_jax.models.data.documents import Conversation, Text
+from coda_jax.models.data.encoder import ANSWER, TEXT, Encoder, Rules
 from coda_jax.models.data.errors import InputError
-from coda_jax.models.data.tokenizer import Tokenizer
+from coda_jax.models.data.tally import Tally
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_GROUP_LENGTH = 1_000_000
-_GROUP_PIECES = 4096
+_PARTS = ("tokens", "ends", "marks")
+
+
+@dataclasses.dataclass
+class Summary:
+    """What is known of a store without reading it."""
+
+    dtype: str
+    digest: str = ""
+    """A hash of the tokens, their marks and the document boundaries, and of nothing else."""
+    tokens: int = 0
+    prompt_tokens: int = 0
+    """How many are not targets."""
+    largest_token: int = 0
+    longest_example: int = 0
+    """The length of a row that holds any one conversation up to its last target."""
+    only_text: bool = True
+    has_conversations: bool = False
+    stops: list[int] = dataclasses.field(default_factory=list)
+    """The tokens that end answers."""
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
 
 class TokenStore:
     """Reads a store. It stays readable after its folder is removed."""
 
     def __init__(self, folder: Path) -> None:
-        index = json.loads((folder / "index.json").read_bytes())
-        self.digest: str = index["digest"]
-        """A hash of the tokens and the document boundaries, and of nothing else."""
-        self.tally: dict[str, int] = index["tally"]
-        self.size: int = index["tokens"]
+        self.summary = Summary(**json.loads((folder / "index.json").read_bytes())["summary"])
+        self.size = self.summary.tokens
         self.ends = np.memmap(folder / "ends", "<i8", mode="r")
-        self._dtype = np.dtype(index["dtype"])
+        self._dtype = np.dtype(self.summary.dtype)
         # Plain reads, since the pages of a memory map would count towards the process's memory.
-        self._file = os.open(folder / "tokens", os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
+        self._tokens = os.open(folder / "tokens", os.O_RDONLY)
+        self._marks = os.open(folder / "marks", os.O_RDONLY)
+        for file in (self._tokens, self._marks):
+            weakref.finalize(self, os.close, file)
+        self.has_marks = os.fstat(self._marks).st_size > 0
 
     def read(self, start: int, stop: int) -> np.ndarray:
         width = self._dtype.itemsize
-        data = os.pread(self._file, (stop - start) * width, start * width)
+        data = os.pread(self._tokens, (stop - start) * width, start * width)
         return np.frombuffer(data, self._dtype)
+
+    def marks(self, start: int, stop: int) -> np.ndarray:
+        data = os.pread(self._marks, stop - start, start)
+        return np.frombuffer(data.ljust(stop - start, bytes([TEXT])), np.uint8)
 
 
 def tokenize(
     corpus: Corpus,
-    tokenizer: Tokenizer,
+    rules: Rules,
     folder: Path | None = None,
     on_progress: Callable[[int], object] = lambda tokens: None,
 ) -> TokenStore:
@@ -60,92 +91,86 @@ def tokenize(
     """
     if folder is None:
         with tempfile.TemporaryDirectory(prefix="coda-jax-") as temporary:
-            return tokenize(corpus, tokenizer, Path(temporary), on_progress)
+            return tokenize(corpus, rules, Path(temporary), on_progress)
     folder.mkdir(parents=True, exist_ok=True)
-    source = _describe(corpus, tokenizer)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Of several processes, one writes and the others wait.
-        if not _is_current(folder, source):
-            for name in ("index.json", "tokens", "ends"):
-                (folder / name).unlink(missing_ok=True)
-            index = _write(corpus, tokenizer, folder, on_progress)
-            index |= {"version": FORMAT_VERSION, "source": source}
-            (folder / "index.json").write_text(json.dumps(index, indent=2))
+    source = hashlib.sha256(rules.fingerprint().encode())
+    for part in corpus.fingerprint():
+        source.update(part.encode())
+    with (folder / "lock").open("w+") as lock:
+        # Of several processes, all check at the same time. Then one writes and the others wait.
+        for access in (fcntl.LOCK_SH, fcntl.LOCK_EX):
+            fcntl.flock(lock, access)
+            if _is_current(folder, source.hexdigest()):
+                return TokenStore(folder)
+        for name in ("index.json", *_PARTS):
+            (folder / name).unlink(missing_ok=True)
+        summary = dataclasses.asdict(_write(corpus, rules, folder, on_progress))
+        seal = _seal(source.hexdigest(), summary)
+        index = {"version": FORMAT_VERSION, "seal": seal, "summary": summary}
+        (folder / "index.json").write_text(json.dumps(index, indent=2))
         return TokenStore(folder)
 
 
-def _describe(corpus: Corpus, tokenizer: Tokenizer) -> str:
-    """A hash that changes when a file, or the way to read it, does."""
-    how = (corpus.format, corpus.text_field, corpus.encoding, tokenizer.identity)
-    digest = hashlib.sha256(repr(how).encode())
-    for path in corpus.files:
-        stat = path.stat()
-        state = (str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        digest.update(repr(state).encode())
-    return digest.hexdigest()
+def _seal(source: str, summary: dict[str, object]) -> str:
+    return hashlib.sha256(json.dumps([FORMAT_VERSION, source, summary]).encode()).hexdigest()
 
 
 def _is_current(folder: Path, source: str) -> bool:
     try:
         index = json.loads((folder / "index.json").read_bytes())
-        return (
-            (index["version"], index["source"]) == (FORMAT_VERSION, source)
-            and (folder / "tokens").stat().st_size
-            == index["tokens"] * np.dtype(index["dtype"]).itemsize
-            and (folder / "ends").stat().st_size == index["documents"] * 8
-        )
-    except (FileNotFoundError, ValueError, KeyError):
+        summary = index["summary"]
+        return index["seal"] == _seal(source, summary) and summary["digest"] == _digest(folder)
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return False
 
 
+def _digest(folder: Path) -> str:
+    """Checkpoints hold this. An empty `marks` has no part in it, as the first release had none."""
+    digest = hashlib.sha256()
+    for name in _PARTS:
+        with (folder / name).open("rb") as file:
+            if file.peek(1):
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
 def _write(
-    corpus: Corpus, tokenizer: Tokenizer, folder: Path, on_progress: Callable[[int], object]
-) -> dict[str, Any]:
-    dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
-    start, end = np.array(tokenizer.start, dtype), np.array([tokenizer.end], dtype)
-    token_hash, end_hash = hashlib.sha256(), hashlib.sha256()
-    tally: Counter[str] = Counter()
-    size = documents = 0
-    at_start = True
-    with (folder / "tokens").open("wb") as token_file, (folder / "ends").open("wb") as end_file:
-        for group in _groups(corpus.read(tally)):
-            parts, ends = [], []
-            encoded = tokenizer.encode([piece.text for piece in group])
-            for piece, tokens in zip(group, encoded, strict=True):
-                framed = [start] * at_start + [tokens] + [end] * piece.ends_document
-                parts += framed
-                size += sum(map(len, framed))
-                if at_start := piece.ends_document:
-                    ends.append(size)
+    corpus: Corpus, rules: Rules, folder: Path, on_progress: Callable[[int], object]
+) -> Summary:
+    summary = Summary("<u2" if rules.tokenizer.vocab_size <= 1 << 16 else "<u4")
+    tally = Tally()
+    encoder = Encoder(rules, tally)
+    documents = 0
+    with (
+        (folder / "tokens").open("wb") as token_file,
+        (folder / "ends").open("wb") as end_file,
+        (folder / "marks").open("wb") as mark_file,
+    ):
+        for group in filter(None, encoder.encode(corpus.read(tally))):
+            ends = []
+            for ids, marks, ends_document in group:
+                if marks is not None:
+                    if mark_file.tell() != summary.tokens:
+                        mark_file.seek(summary.tokens)  # The gap reads as zeros, which is `TEXT`.
+                    mark_file.write(marks.data)
+                    answers = np.flatnonzero(marks == ANSWER)
+                    summary.prompt_tokens += len(marks) - len(answers)
+                    summary.longest_example = max(summary.longest_example, int(answers[-1]))
+                summary.tokens += len(ids)
+                if ends_document:
+                    ends.append(summary.tokens)
+            tokens = np.concatenate([each.ids for each in group]).astype(summary.dtype)
+            summary.largest_token = max(summary.largest_token, int(tokens.max(initial=0)))
+            token_file.write(tokens.data)
+            end_file.write(np.array(ends, "<i8").data)
             documents += len(ends)
-            for array, file, digest in (
-                (np.concatenate(parts).astype(dtype), token_file, token_hash),
-                (np.array(ends, "<i8"), end_file, end_hash),
-            ):
-                file.write(array.data)
-                digest.update(array.data)
-            on_progress(size)
-    if size == documents:
-        others = f" and {len(corpus.files) - 1} more files" if len(corpus.files) > 1 else ""
-        raise InputError(f"There is no text in {corpus.files[0]}{others}.")
-    return {
-        "dtype": dtype,
-        "tokens": size,
-        "documents": documents,
-        "digest": hashlib.sha256(token_hash.digest() + end_hash.digest()).hexdigest(),
-        "tally": dict(tally),
-    }
-
-
-def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """Enough text at a time to keep a tokenizer's threads busy, in bounded memory."""
-    group: list[Piece] = []
-    length = 0
-    for piece in pieces:
-        group.append(piece)
-        length += len(piece.text)
-        if length >= _GROUP_LENGTH or len(group) >= _GROUP_PIECES:
-            yield group
-            group, length = [], 0
-    if group:
-        yield group
+            on_progress(summary.tokens)
+    summary.counts, summary.warnings = tally.counts, tally.warning_lines()
+    if summary.tokens == documents:
+        raise InputError(
+            "\n  ".join([f"There is no text to train on in {corpus}.", *summary.warnings])
+        )
+    summary.only_text = encoder.kinds == {Text}
+    summary.has_conversations = Conversation in encoder.kinds
+    summary.stops, summary.digest = encoder.stops(), _digest(folder)
+    return summary

@@ -1,42 +1,48 @@
-"""Tokenizers: plain bytes, or the `tokenizer.json` of a Hugging Face checkpoint."""
+"""Tokenizers: plain bytes, or whatever `transformers` loads from a checkpoint's folder."""
 
+import functools
 import hashlib
-import importlib
-import json
-import re
+import os
 import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from coda_jax.models.data.errors import InputError
+from coda_jax.models.data.errors import InputError, require
+from coda_jax.models.hf import hub
 
-_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-)
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_MODEL_FILES = ("config.json", "generation_config.json")
 
 
 class Tokenizer(Protocol):
     vocab_size: int
+    core_size: int
+    """The size of the vocabulary without added tokens, some of which a model may lack."""
     start: Sequence[int]
     """The tokens before each document."""
     end: int
     """The token after each document."""
     identity: str
     """Differs between tokenizers that may give different tokens."""
+    templates: dict[str, str]
+    """The chat templates by name. The usual one is `default`."""
+    special: frozenset[int]
+
+    @property
+    def auto(self) -> "PreTrainedTokenizerBase":
+        """The same tokenizer in `transformers`, which conversations need."""
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """The tokens of each text, without `start` and `end`."""
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
 
     def save(self, folder: Path) -> None:
         """Writes the files that `transformers.AutoTokenizer` loads."""
@@ -45,128 +51,146 @@ class Tokenizer(Protocol):
 class ByteTokenizer:
     """A token for each byte of UTF-8, and one more that ends a document."""
 
-    vocab_size = 257
+    vocab_size = core_size = 257
     start: Sequence[int] = ()
     end = 256
     identity = "bytes"
+    special = frozenset({256})
+    _END_TEXT = "<|endoftext|>"
+
+    def __init__(self) -> None:
+        self.templates: dict[str, str] = {}
+
+    @functools.cached_property
+    def auto(self) -> "PreTrainedTokenizerBase":
+        with tempfile.TemporaryDirectory(prefix="coda-jax-") as folder:
+            self.save(Path(folder))
+            return load_auto(Path(folder))
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        end = self._END_TEXT.encode()
+        return b"".join(end if t == self.end else bytes([t]) for t in tokens).decode(
+            errors="replace"
+        )
+
     def save(self, folder: Path) -> None:
-        name = "<|endoftext|>"
+        # Byte-level BPE with no merges, since `transformers` reads the vocabulary of every Qwen
+        # model as such. That spells a byte as itself if it is printable, else from U+0100 on.
+        hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+        vocab = {chr(256 + hidden.index(b) if b in hidden else b): b for b in range(256)}
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        # With no merges and no characters in the vocabulary, all text takes the byte fallback.
-        vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {name: self.end}
+        level = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
         tokenizer = {
             "version": "1.0",
-            "added_tokens": [{"id": self.end, "content": name, "special": True, **flags}],
-            "model": {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": []},
-            "decoder": {
-                "type": "Sequence",
-                "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}],
-            },
+            "added_tokens": [{"id": self.end, "content": self._END_TEXT, "special": True, **flags}],
+            "pre_tokenizer": {"type": "ByteLevel", **level},
+            "model": {"type": "BPE", "vocab": vocab | {self._END_TEXT: self.end}, "merges": []},
+            "decoder": {"type": "ByteLevel", **level},
         }
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": name}
-        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self._END_TEXT}
+        hub.write_json(folder / "tokenizer.json", tokenizer)
+        hub.write_json(folder / "tokenizer_config.json", config)
 
 
 class PretrainedTokenizer:
     """The tokenizer in a checkpoint's folder."""
 
-    vocab_size: int
-    start: Sequence[int]
-    end: int
-    identity: str
-
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.is_file():
+        if not any(
+            (folder / f).is_file() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")
+        ):
             raise InputError(
                 f"{folder} has no tokenizer.json. Name a folder or a hub id that has one "
                 "with --tokenizer, or pass --tokenizer bytes."
             )
         self._folder = folder
-        self._tokenizer = _load(path)
-        vocab = self._tokenizer.get_vocab()
-        self.vocab_size = max(vocab.values()) + 1
-        self.end = _end_token(folder, vocab)
-        bare = self._tokenizer.encode("a", add_special_tokens=False).ids
-        framed = self._tokenizer.encode("a").ids
-        self.start = framed[: framed.index(bare[0])] if bare else ()
-        self.identity = f"{hashlib.sha256(path.read_bytes()).hexdigest()} {self.end}"
-
-    @classmethod
-    def find(cls, folder_or_hub_id: str) -> Self:
-        """From the hub, this downloads the tokenizer's files and no weights."""
-        folder = Path(folder_or_hub_id).expanduser()
-        if folder.is_dir():
-            return cls(folder)
-        if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", folder_or_hub_id):
-            raise InputError(
-                f"--tokenizer {folder_or_hub_id} is not a folder, a hub id or the word 'bytes'."
-            )
-        download = _optional("huggingface_hub").snapshot_download
-        try:
-            folder = Path(download(folder_or_hub_id, allow_patterns=[*_FILES, "config.json"]))
-        except Exception as error:  # Each release of the client has its own network errors.
-            raise InputError(
-                f"--tokenizer {folder_or_hub_id} is not a folder, and its download failed: {error}"
-            ) from error
-        return cls(folder)
+        self.auto = auto = load_auto(folder)
+        self.vocab_size: int = max(auto.get_vocab().values()) + 1
+        self.core_size: int = min(auto.vocab_size, self.vocab_size)
+        if auto.eos_token is None:
+            auto.eos_token = auto.convert_ids_to_tokens(configured_end(folder, self.vocab_size))
+        self.end: int = auto.eos_token_id
+        bare, framed = auto.encode("a", add_special_tokens=False), auto.encode("a")
+        self.start: Sequence[int] = framed[: framed.index(bare[0])] if bare else ()
+        added = auto.added_tokens_decoder
+        self.special = frozenset({self.end, *(i for i, token in added.items() if token.special)})
+        templates = auto.chat_template or {}
+        self.templates = {"default": templates} if isinstance(templates, str) else dict(templates)
+        # The class may follow from the model's config, and rebuilds what the files say.
+        digest = hashlib.sha256(f"{type(auto).__name__} {self.start} {self.end}".encode())
+        for path in self._files():
+            digest.update(path.read_bytes())
+        self.identity = digest.hexdigest()
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+        encoded = self.auto(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        return [np.array(ids, np.uint32) for ids in encoded["input_ids"]]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.auto.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def save(self, folder: Path) -> None:
-        for name in _FILES:
-            if (self._folder / name).is_file():
-                shutil.copyfile(self._folder / name, folder / name)
+        # Copies, which every version of `transformers` that read the originals can read.
+        for path in self._files():
+            target = folder / path.relative_to(self._folder)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target)
+
+    def _files(self) -> list[Path]:
+        patterns = [pattern for pattern in hub.TOKENIZER_FILES if pattern not in _MODEL_FILES]
+        found = {path for pattern in patterns for path in self._folder.glob(pattern)}
+        return sorted(path for path in found if path.is_file())
 
 
-def _optional(module: str) -> ModuleType:
+def find_folder(flag: str, folder_or_hub_id: str) -> Path:
+    """The folder of a tokenizer. From the hub, this downloads no weights."""
     try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(
-            "A checkpoint's tokenizer needs the extra `hf`: pip install 'coda-jax[hf]'."
-        ) from error
+        return hub.resolve(folder_or_hub_id, hub.TOKENIZER_FILES)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise InputError(f"{flag} {folder_or_hub_id} is not a folder or a hub id.") from error
+    except (OSError, ImportError) as error:
+        raise InputError(f"{flag}: {error}") from error
 
 
-def _load(path: Path) -> Any:
-    tokenizers = _optional("tokenizers")
-    # Some published tokenizers are saved with these on, and would cut or pad every document.
-    spec = _read_json(path) | {"truncation": None, "padding": None}
+def load_auto(folder: Path, *, as_is: bool = False) -> "PreTrainedTokenizerBase":
+    """What `AutoTokenizer` gives. Unless `as_is`, one that encodes nothing is not accepted."""
+    transformers = _transformers()
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        # From version 1.0 of the library, only a compiled tokenizer encodes.
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    except Exception as error:  # Before 1.0, the library raises plain `Exception`.
-        raise InputError(f"{path} is not a valid tokenizer: {error}") from error
+        auto = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if not (as_is or auto.encode("a", add_special_tokens=False)):
+            # As in the first release's exports of a Qwen model on bytes: the model's type chose a
+            # class that cannot read the vocabulary.
+            auto = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    except Exception as error:  # The `tokenizers` library raises plain `Exception`.
+        raise InputError(f"{folder} holds no valid tokenizer: {error}") from error
+    return auto
 
 
-def _end_token(folder: Path, vocab: dict[str, int]) -> int:
-    for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        token = _read_json(folder / name).get("eos_token")
-        token = token.get("content") if isinstance(token, dict) else token
-        if token in vocab:
-            return vocab[token]
-    ids = _read_json(folder / "config.json").get("eos_token_id")
+def configured_end(folder: Path, vocab_size: int) -> int:
+    """The first `eos_token_id` of the model beside a tokenizer that names no end token."""
+    ids = read_settings(folder / "config.json").get("eos_token_id")
     first = ids[0] if isinstance(ids, list) and ids else ids
-    if isinstance(first, int) and first in vocab.values():
+    if isinstance(first, int) and 0 <= first < vocab_size:
         return first
     raise InputError(
         f"{folder} names no token to end a document with. Set `eos_token` in tokenizer_config.json."
     )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> hub.Json:
+    """The object in a JSON file, which is empty if there is no such file."""
     try:
-        content = json.loads(path.read_bytes()) if path.exists() else {}
+        return hub.read_json(path) if path.exists() else {}
     except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object.")
-    return content
+        raise InputError(str(error)) from error
+
+
+def _transformers() -> ModuleType:
+    # Without this, the import prints that PyTorch is missing. No tokenizer needs it.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    return require("transformers", "A checkpoint's tokenizer, or a chat template")

@@ -3,14 +3,13 @@
 import importlib.util
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 
 from coda_jax.models.data.errors import InputError
-from coda_jax.models.data.tokenizer import Tokenizer
 from coda_jax.models.llama import Llama
-from coda_jax.models.training.origin import Origin
 
 
 def check_export(folder: Path, output: Path | None) -> None:
@@ -28,7 +27,7 @@ def check_export(folder: Path, output: Path | None) -> None:
         raise InputError(f"--export cannot write in {parent}: {error.strerror}.") from error
 
 
-def export(folder: Path, model: Llama, tokenizer: Tokenizer, origin: Origin) -> None:
+def export(folder: Path, model: Llama, write_tokenizer: Callable[[Path], None]) -> None:
     """The folder appears whole or not at all. Every process calls this, and the first writes."""
     folder = folder.resolve()
     staging = folder.with_name(f".{folder.name}.coda-jax-partial")
@@ -37,9 +36,5 @@ def export(folder: Path, model: Llama, tokenizer: Tokenizer, origin: Origin) -> 
         shutil.rmtree(staging)
     model.save_pretrained(staging)
     if writes:
-        tokenizer.save(staging)
-        if origin.folder is not None and (origin.folder / "generation_config.json").is_file():
-            shutil.copyfile(
-                origin.folder / "generation_config.json", staging / "generation_config.json"
-            )
+        write_tokenizer(staging)
         staging.replace(folder)

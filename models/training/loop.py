@@ -127,7 +127,7 @@ class Loop:
         return float(summed / max(counted, 1))
 
     def _evaluate(self, step: int, state: TrainState) -> None:
-        if len(self.batches.eval_numbers):
+        if self.batches.held_out_rows:
             loss = self._mean_loss(state, self.batches.held_out())
             self._require_finite(step, "held-out loss", loss)
             self._write(step=step, held_out_loss=loss)

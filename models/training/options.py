@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from coda_jax.models.data.errors import InputError
 from coda_jax.models.presets import PRESETS
+from coda_jax.models.training.data_options import DataOptions
 from coda_jax.models.training.flags import Checked, Flag
-from coda_jax.models.training.inputs import DataOptions
 from coda_jax.models.training.origin import SMALL_PRESETS
 
 Schedule = Literal["cosine", "linear", "constant"]
@@ -23,9 +23,6 @@ class ModelOptions:
             f"a config.json or a preset: {', '.join(SMALL_PRESETS | PRESETS)}.",
             "tiny on a CPU, else small",
         ),
-    ] = None
-    tokenizer: Annotated[
-        str | None, Flag("A folder, a hub id, or 'bytes'.", "the checkpoint's, else bytes")
     ] = None
 
 

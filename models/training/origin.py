@@ -9,7 +9,7 @@ from pathlib import Path
 from coda_jax.models import pretrained
 from coda_jax.models.config import LlamaConfig
 from coda_jax.models.data.errors import InputError
-from coda_jax.models.data.tokenizer import ByteTokenizer, PretrainedTokenizer, Tokenizer
+from coda_jax.models.data.tokenizer import Tokenizer
 from coda_jax.models.presets import PRESETS
 
 _SAMPLE_BYTES = 1 << 20
@@ -81,15 +81,6 @@ def find_origin(name: str) -> Origin:
             return Origin(name, pretrained.read_config(path.parent))
         folder = pretrained.resolve(name)
         return Origin(name, pretrained.read_config(folder), folder)
-
-
-def find_tokenizer(name: str | None, origin: Origin | None) -> tuple[str, Tokenizer]:
-    """The tokenizer and its name. Only a checkpoint brings its own."""
-    if name is None and origin is not None and origin.folder is not None:
-        return f"that of {origin.name}", PretrainedTokenizer(origin.folder)
-    if name in (None, "bytes"):
-        return "bytes", ByteTokenizer()
-    return name, PretrainedTokenizer.find(name)
 
 
 def fit(origin: Origin, tokenizer: Tokenizer) -> Origin:

@@ -19,7 +19,6 @@ from coda_jax.models.training.options import ComputeOptions, ProcessOptions, Tra
 from coda_jax.models.training.origin import (
     Origin,
     find_origin,
-    find_tokenizer,
     fit,
     reading_checkpoint,
 )
@@ -38,12 +37,8 @@ def train(options: TrainOptions, devices: Sequence[jax.Device] | None = None) ->
     report = Report(quiet=not is_first)
     if options.export.export:
         check_export(options.export.export, options.output.output)
-    corpora = inputs.find_corpora(
-        options.data, [path for path in (options.output.output, options.export.export) if path]
-    )
+    inputs.check_paths(options.data, [options.output.output, options.export.export])
     named_origin = find_origin(options.model.model) if options.model.model is not None else None
-    tokenizer_name, tokenizer = find_tokenizer(options.model.tokenizer, named_origin)
-    report.fact("tokenizer", tokenizer_name)
 
     with contextlib.ExitStack() as stack:
         if options.compute.tuning:
@@ -51,23 +46,9 @@ def train(options: TrainOptions, devices: Sequence[jax.Device] | None = None) ->
                 stack.enter_context(coda.use_tuning(options.compute.tuning))
         if options.output.output:
             stack.enter_context(output.claim(options.output.output, lock=is_first))
-        # Before the processes join, so that none waits at a barrier while a corpus is tokenized.
-        stores = {
-            name: inputs.load_store(
-                name,
-                corpus,
-                tokenizer,
-                options.output.output and options.output.output / "tokens" / name,
-                report,
-            )
-            for name, corpus in corpora.items()
-        }
         if options.processes.coordinator:
             _join(options.processes)
         placement = Placement(devices or jax.devices(), options.compute.shard_parameters)
-        origin = fit(
-            named_origin or find_origin("tiny" if placement.on_cpu else "small"), tokenizer
-        )
 
         checkpoints, done, saved = None, 0, None
         if options.output.output:
@@ -77,6 +58,16 @@ def train(options: TrainOptions, devices: Sequence[jax.Device] | None = None) ->
             stack.callback(checkpoints.close)
             done = checkpoints.latest_step() or 0
             saved = checkpoints.settings(done) if done else None
+        data = inputs.load_data(
+            options.data,
+            report,
+            model_folder=named_origin.folder if named_origin else None,
+            cache=options.output.output and options.output.output / "tokens",
+            saved=saved["inputs"] if saved else None,
+        )
+        origin = fit(
+            named_origin or find_origin("tiny" if placement.on_cpu else "small"), data.tokenizer
+        )
         batching = make_batching(
             options.recipe,
             placement.on_cpu,
@@ -84,12 +75,10 @@ def train(options: TrainOptions, devices: Sequence[jax.Device] | None = None) ->
             options.compute.accumulate,
         )
         batches = inputs.Batches(
-            stores,
+            data,
             placement,
             **vars(batching),
             accumulate=options.compute.accumulate,
-            packing=options.data.packing,
-            eval_rows=options.data.eval_rows,
         )
         optimization = make_optimization(
             options.optimizer,
@@ -100,14 +89,13 @@ def train(options: TrainOptions, devices: Sequence[jax.Device] | None = None) ->
         recipe = Recipe(
             batching,
             optimization,
-            options.data.packing,
+            data.packing,
             options.compute.dtype or ("float32" if placement.on_cpu else "bfloat16"),
         )
         settings = make_settings(
             recipe,
             origin.config,
-            tokens=stores["data"].digest,
-            held_out=batches.order.held_out,
+            data=batches.identity,
             weights=origin.weights_digest(),
         )
         check_processes_agree(settings, flag_values(options), done)
@@ -151,7 +139,11 @@ def train(options: TrainOptions, devices: Sequence[jax.Device] | None = None) ->
         else:
             report.line("The run is already complete.")
         if options.export.export:
-            export(options.export.export, network.model(state.params), tokenizer, origin)
+            export(
+                options.export.export,
+                network.model(state.params),
+                lambda folder: data.write_tokenizer(folder, report),
+            )
             report.line(f"Exported the model and its tokenizer to {options.export.export}.")
     if not (options.output.output or options.export.export):
         report.line("Nothing was saved: --output keeps checkpoints, and --export the model.")
@@ -221,13 +213,14 @@ def _introduce(
     report.fact("devices", ", ".join(where))
     report.fact("implementation", _implementation(options.compute, recipe, placement))
 
+    batches.describe(report)
     steps, size = recipe.optimization.steps, recipe.batching.batch_size
-    rows = batches.order.rows - batches.order.held_out
+    rows = batches.rows_per_epoch
     report.fact(
         "plan",
         f"{steps:,} steps of {size:,} x {recipe.batching.length:,} tokens: "
         f"{steps * size / rows:.3g} passes over {rows:,} rows, "
-        f"with {len(batches.eval_numbers):,} more held out",
+        f"with {batches.held_out_rows:,} more held out",
     )
     if fillers := batches.shape[0] * batches.shape[1] - recipe.batching.batch_size:
         report.fact(

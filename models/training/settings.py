@@ -42,12 +42,12 @@ _LOCAL = (
 
 
 def make_settings(
-    recipe: Recipe, config: Any, *, tokens: str, held_out: int, weights: str | None
+    recipe: Recipe, config: Any, *, data: dict[str, str | int], weights: str | None
 ) -> dict[str, Any]:
     settings = {
         "recipe": recipe.by_flag(),
         "config": dataclasses.asdict(config),
-        "inputs": {"tokens": tokens, "held_out": held_out, "weights": weights},
+        "inputs": {**data, "weights": weights},
     }
     return json.loads(json.dumps(settings))
 

@@ -11,10 +11,9 @@ from typer.testing import CliRunner
 
 from coda_jax.models import Llama, reference
 from coda_jax.models.cli import app
-from coda_jax.models.data.corpus import Corpus
 from coda_jax.models.data.rows import Rows
-from coda_jax.models.data.store import tokenize
 from coda_jax.models.data.tokenizer import PretrainedTokenizer
+from tests.data.helpers import load
 from tests.training.runs import MICRO, SAMPLES, arguments, metrics, run, start
 
 
@@ -28,7 +27,7 @@ def assert_learns(text, by):
 
 
 def test_the_default_run_learns_without_the_extra(tmp_path):
-    for module in ("tokenizers", "safetensors", "huggingface_hub"):
+    for module in ("tokenizers", "safetensors", "huggingface_hub", "transformers", "pyarrow"):
         (tmp_path / f"{module}.py").write_text("raise ImportError")
     with start(["train", "--steps", "12"], PYTHONPATH=str(tmp_path)) as process:
         text = process.communicate()[0]
@@ -68,7 +67,7 @@ def test_an_export_holds_the_result_and_can_be_fine_tuned(baseline, tmp_path):
 
     changes = {"packing": "none", "eval_data": held_out, "eval_rows": None, "steps": 4}
     run(model=str(exported), output=tmp_path, **changes)
-    store = tokenize(Corpus.find(held_out), PretrainedTokenizer(exported))
+    store = load(*held_out, tokenizer=str(exported)).store
     rows = Rows(store, MICRO["length"], "none")
     with jax.default_matmul_precision("highest"):
         loss = jax.jit(lambda batch: reference.loss(model.config, params, **batch))

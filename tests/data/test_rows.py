@@ -1,22 +1,18 @@
-"""Rows, their order, and tokenizers."""
+"""Rows and their order."""
 
 import itertools
 import json
-import sys
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coda_jax.models.data import corpus as corpus_module
 from coda_jax.models.data import rows as rows_module
-from coda_jax.models.data.corpus import Corpus
-from coda_jax.models.data.errors import InputError
 from coda_jax.models.data.order import RowOrder, permute
 from coda_jax.models.data.rows import FILLER, IGNORED, Rows
-from coda_jax.models.data.store import tokenize
-from coda_jax.models.data.tokenizer import ByteTokenizer, PretrainedTokenizer
+from coda_jax.models.data.tokenizer import ByteTokenizer
+from tests.data.helpers import load
 
 END = ByteTokenizer.end
 
@@ -24,7 +20,7 @@ END = ByteTokenizer.end
 def make_store(folder, texts):
     path = folder / "a.jsonl"
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return tokenize(Corpus.find([path]), ByteTokenizer())
+    return load(path).store
 
 
 def test_documents_of_5_and_11_tokens_give_14_targets(tmp_path):
@@ -71,10 +67,10 @@ def test_permute_is_a_permutation(size):
 def test_each_pass_covers_the_rows_that_are_not_held_out():
     order, other = RowOrder(100, 5, seed=0), RowOrder(100, 5, seed=1)
     first, second = order.training_rows(0, 190).reshape(2, 95).tolist()
-    held_out = order.held_out_rows().tolist()
+    held_out = order.held_out_rows(0, 9).tolist()
     assert sorted(first + held_out) == sorted(second + held_out) == list(range(100))
     assert second != first != other.training_rows(0, 95).tolist()
-    assert other.held_out_rows().tolist() == held_out
+    assert other.held_out_rows(0, 9).tolist() == held_out
     assert order.training_rows(90, 100).tolist() == first[90:] + second[:5]
 
 
@@ -84,46 +80,3 @@ def test_the_order_is_that_of_checkpoint_version_1():
         469739088955,
         99050248273,
     ]
-
-
-def test_the_exported_byte_tokenizer_gives_the_same_tokens(tmp_path):
-    ByteTokenizer().save(tmp_path)
-    loaded, texts = PretrainedTokenizer(tmp_path), [" Zoë\n\t日本語 <0x41> 🙂 "]
-    assert (loaded.vocab_size, list(loaded.start), loaded.end) == (257, [], END)
-    np.testing.assert_array_equal(loaded.encode(texts), ByteTokenizer().encode(texts))
-
-
-def test_a_document_is_framed_once_and_never_truncated(tmp_path, monkeypatch):
-    ByteTokenizer().save(tmp_path)
-    spec = json.loads((tmp_path / "tokenizer.json").read_text())
-    spec["model"]["vocab"]["<s>"] = 70_000
-    text, start = {"Sequence": {"id": "A", "type_id": 0}}, {"id": "<s>", "type_id": 0}
-    spec["post_processor"] = {
-        "type": "TemplateProcessing",
-        "single": [{"SpecialToken": start}, text],
-        "pair": [text, {"Sequence": {"id": "B", "type_id": 0}}],
-        "special_tokens": {"<s>": {"id": "<s>", "ids": [70_000], "tokens": ["<s>"]}},
-    }
-    spec["truncation"] = {"max_length": 2, "strategy": "LongestFirst", "stride": 0}
-    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
-    (tmp_path / "a.txt").write_text("abc\ndef\nghi\n")
-    monkeypatch.setattr(corpus_module, "PIECE_LENGTH", 4)
-    store = tokenize(Corpus.find([tmp_path / "a.txt"] * 2), PretrainedTokenizer(tmp_path))
-    assert store.read(0, store.size).tolist() == [70_000, *b"abc\ndef\nghi", END] * 2
-
-
-def test_tokenizer_errors_name_their_cause(tmp_path, monkeypatch):
-    with pytest.raises(InputError, match=r"has no tokenizer\.json"):
-        PretrainedTokenizer(tmp_path)
-    ByteTokenizer().save(tmp_path)
-    (tmp_path / "tokenizer_config.json").unlink()
-    with pytest.raises(InputError, match="eos_token"):
-        PretrainedTokenizer(tmp_path)
-    (tmp_path / "config.json").write_text('{"eos_token_id": [10, 256]}')
-    assert PretrainedTokenizer(tmp_path).end == 10
-    (tmp_path / "tokenizer.json").write_text('{"model": 3}')
-    with pytest.raises(InputError, match="not a valid tokenizer"):
-        PretrainedTokenizer(tmp_path)
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(InputError, match="extra `hf`"):
-        PretrainedTokenizer(tmp_path)

@@ -1,0 +1,102 @@
+"""Reads the rows of Parquet files, Arrow files and hub datasets, a batch at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from coda_jax.models.data.errors import InputError, require
+from coda_jax.models.data.records import Located
+
+if TYPE_CHECKING:
+    import datasets
+    import pyarrow
+
+_BATCH_ROWS = 256
+_BUFFER_BYTES = 1 << 20
+
+
+def read_parquet(path: Path) -> Iterator[Located]:
+    parquet = require("pyarrow.parquet", f"{path} is a Parquet table")
+
+    def batches() -> Iterator["pyarrow.RecordBatch"]:
+        # Without a buffer's size, a whole row group is read at once, and a file may be one group.
+        with parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
+            yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+
+    return _records(str(path), batches())
+
+
+def read_arrow(path: Path) -> Iterator[Located]:
+    """Reads both Arrow's file format, or Feather, and the stream format that `datasets` saves."""
+    ipc = require("pyarrow.ipc", f"{path} is an Arrow table")
+
+    def batches() -> Iterator["pyarrow.RecordBatch"]:
+        with path.open("rb") as file:
+            if file.peek(6).startswith(b"ARROW1"):
+                reader = ipc.open_file(file)
+                yield from map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                yield from ipc.open_stream(file)
+
+    return _records(str(path), batches())
+
+
+@dataclasses.dataclass(frozen=True)
+class HubDataset:
+    """One split of a dataset on Hugging Face's hub. `datasets` keeps it in its cache on disk."""
+
+    name: str
+    split: str
+    subset: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({', '.join(filter(None, (self.subset, self.split)))})"
+
+    @functools.cached_property
+    def _dataset(self) -> "datasets.Dataset":
+        try:
+            import datasets
+        except ImportError as error:
+            raise InputError(
+                f"{self.name} does not exist here. To read it as a dataset on the hub, "
+                "install `datasets`: pip install 'coda-jax[datasets]'."
+            ) from error
+        try:
+            return datasets.load_dataset(self.name, self.subset, split=self.split)
+        except Exception as error:  # The network, the hub and each file format have their own.
+            raise InputError(
+                f"{self.name} does not exist here, and loading it from the hub failed: {error}"
+            ) from error
+
+    def files(self) -> list[Path]:
+        return [Path(file["filename"]) for file in self._dataset.cache_files]
+
+    def read(self) -> Iterator[Located]:
+        return _records(str(self), self._dataset.with_format("arrow").iter(_BATCH_ROWS))
+
+
+def _records(
+    name: str, batches: Iterable["pyarrow.RecordBatch | pyarrow.Table"]
+) -> Iterator[Located]:
+    import pyarrow
+
+    number = 0
+    try:
+        for batch in batches:
+            for start in range(0, len(batch), _BATCH_ROWS):
+                for row in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="strict"):
+                    number += 1
+                    yield f"{name}, row {number}", {k: _without_nulls(v) for k, v in row.items()}
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
+        raise InputError(f"{name}, row {number + 1}: the table cannot be read: {error}") from error
+
+
+def _without_nulls(value: object) -> object:
+    """A column gives each of its objects the keys of all, with null for those that one lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(inner) for inner in value]
+    return value

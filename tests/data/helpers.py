@@ -1,0 +1,60 @@
+"""Loads data as the command does, and reads the result back."""
+
+import contextlib
+import io
+import itertools
+import json
+import tracemalloc
+from pathlib import Path
+from types import SimpleNamespace
+
+from coda_jax.models.data.encoder import PROMPT
+from coda_jax.models.training.data_options import DataOptions
+from coda_jax.models.training.inputs import load_data
+from coda_jax.models.training.report import Report
+
+SAMPLES = Path(__file__).parents[1] / "training" / "samples"
+
+
+def load(*paths, cache=None, saved=None, model_folder=None, **options):
+    """The data, its store, and what was printed."""
+    options = DataOptions(data=[Path(path) for path in paths], **options)
+    with contextlib.redirect_stdout(io.StringIO()) as said:
+        data = load_data(
+            options, Report(quiet=False), model_folder=model_folder, cache=cache, saved=saved
+        )
+    return SimpleNamespace(data=data, store=data.store, said=said.getvalue())
+
+
+def documents(store):
+    """Each document's tokens, and which of them count."""
+    return [
+        (store.read(start, end).tolist(), (store.marks(start, end) != PROMPT).tolist())
+        for start, end in itertools.pairwise([0, *store.ends.tolist()])
+    ]
+
+
+def texts(*paths, **options):
+    """The documents that the byte tokenizer was given."""
+    found = [tokens for tokens, _ in documents(load(*paths, **options).store)]
+    assert {tokens[-1] for tokens in found} == {256}
+    return [bytes(tokens[:-1]).decode() for tokens in found]
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def write_records(path, records):
+    return write(path, "".join(json.dumps(record) + "\n" for record in records))
+
+
+def peak_memory(action):
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
