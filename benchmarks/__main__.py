@@ -5,12 +5,13 @@
 
 import argparse
 import dataclasses
+import functools
 import pathlib
 import re
 import sys
 from collections.abc import Callable, Sequence
 
-from benchmarks import processes, results
+from benchmarks import levels, processes, results
 from benchmarks.settings import LEVELS, MODELS, PEERS, TINY, Settings, Sizes
 
 
@@ -43,13 +44,28 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=pathlib.Path, default="benchmark.json", help="default: %(default)s")
     add("--peers", type=_names(PEERS), default=PEERS, help=f"{','.join(PEERS)}; jax always runs")
     add("--only", default="", help="only the cases whose level/name holds this regular expression")
-    add("--models", type=_names(MODELS), default=MODELS, help=f"of the step: {','.join(MODELS)}")
+    add(
+        "--candidates",
+        type=lambda text: tuple(name.strip() for name in text.split(",")),
+        default=(),
+        help="only these and what they are checked against, whatever --peers and --precision say; "
+        "'coda fp8,8b:torch' runs the second only in cases whose name holds 8b",
+    )
+    add("--precision", choices=("fp8",), help="adds our FP8 candidates and their peers")
+    add(
+        "--models",
+        type=_names(MODELS),
+        default=default.models,
+        help=f"of step and lora: {','.join(MODELS)}; default: the first two",
+    )
     add("--layers-8b", type=_positive, help=f"in the 8B step; default: {Sizes.layers_8b}")
     add("--widths", type=_widths, help="of kernels and layer, as in 2048x8192,4096x14336")
     add("--seconds", type=float, default=default.seconds, help="of load in a candidate's turn")
     add("--rounds", type=_positive, default=default.rounds, help="turns for each candidate")
-    add("--profile", action=argparse.BooleanOptionalAction, help="default: the layer and the step")
+    add("--profile", action=argparse.BooleanOptionalAction, help="default: layer, step and lora")
     add("--implementation", choices=("mosaic", "xla"), help="default: the automatic choice")
+    add("--jobs", type=_positive, default=default.jobs, help="processes that compile at once")
+    add("--autotune", action="store_true", help="XLA tunes our steps too, all in one process")
     add("--torch-python", default=default.torch_python, help="the Python that has PyTorch")
     add("--tiny", action="store_true", help="shapes that a CPU can run, to try the benchmark")
     return parser
@@ -58,21 +74,27 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = vars(parser.parse_args(argv))
-    levels = dict.fromkeys(level for names in args.pop("levels") for level in names)
+    chosen = dict.fromkeys(level for names in args.pop("levels") for level in names) or LEVELS[:-1]
     path, sizes = args.pop("out"), TINY if args.pop("tiny") else Sizes()
     if widths := args.pop("widths"):
         sizes = dataclasses.replace(sizes, kernels=widths, layers=widths)
     if layers := args.pop("layers_8b"):
         sizes = dataclasses.replace(sizes, layers_8b=layers)
+    settings, timed = Settings(sizes, **args), [level for level in chosen if level != "compile"]
     try:
-        re.compile(args["only"])
+        re.compile(settings.only)
         if path.exists():
             results.load(path)
+        is_sound = not timed or processes.run(
+            functools.partial(levels.cases, timed), settings, path
+        )
+        if "compile" in chosen:
+            processes.time_builds(settings, path)
     except re.error as error:
         parser.error(f"--only is not a regular expression: {error}")
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    return 0 if processes.run(list(levels or LEVELS[:-1]), Settings(sizes, **args), path) else 1
+    return 0 if is_sound else 1
 
 
 if __name__ == "__main__":

@@ -15,12 +15,13 @@ _GROUPS = {
     "coda": r"coda_",
     "attention": r"cudnn|fmha|sdpa|flash",
     "Triton GEMM": r"gemm_fusion|triton_gemm",
+    "cuBLAS FP8": r"nvjet\w*_[qr]{2}|gemm\w*e[45]m[23]",  # cuBLAS spells e4m3 as q, and e5m2 as r.
     "cuBLAS": r"nvjet|cublas|cutlass|xmma|gemm|splitk",
     "XLA fusion": r"fusion|wrapped_",
 }
 
 
-def profile(run: Callable[[int], Any], calls: int) -> list[dict[str, Any]]:
+def profile(run: Callable[[int], object], calls: int) -> list[dict[str, Any]]:
     """The mean breakdown of `calls` calls, where `run(n)` makes so many and waits for them.
 
     As many go before them: the card rests while the profiler starts, and then runs too fast.
@@ -37,7 +38,12 @@ def profile(run: Callable[[int], Any], calls: int) -> list[dict[str, Any]]:
     return summarise(((name, time) for _, name, time in launches[len(launches) // 2 :]), calls)
 
 
-def _launches(data: Any) -> Iterator[tuple[float, str, float]]:
+def uses_fp8(rows: Iterable[dict[str, Any]]) -> bool:
+    """False if XLA has silently widened every FP8 GEMM on a GPU. A CPU has no other way."""
+    return jax.default_backend() == "cpu" or any(row["group"] == "cuBLAS FP8" for row in rows)
+
+
+def _launches(data: jax.profiler.ProfileData) -> Iterator[tuple[float, str, float]]:
     """The start, name and nanoseconds of each launch on a GPU, or else each operation on a CPU."""
     devices = [plane for plane in data.planes if plane.name.startswith("/device:GPU")]
     for plane in devices or data.planes:

@@ -7,8 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from benchmarks.results import Entry
+
 BF16, F32 = jnp.bfloat16, jnp.float32
 EPS = 1e-5
+
+type Tree = Any
+"""A pytree of arrays, or of their shapes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,20 +28,29 @@ class Candidate:
       against: The candidate whose results it must match, or None for no check.
       carries: `fn` returns its next first argument first, and that argument is donated.
       autotunes: XLA times cuBLAS's kernels and picks one. Otherwise it takes cuBLAS's advice.
+      precision: `"fp8"` if its GEMMs are. It then runs only when that precision is asked for.
+      tolerance: Replaces the case's.
     """
 
     peer: str
-    fn: Callable[..., Any]
+    fn: Callable[..., Tree]
     variant: str = ""
-    arrange: Callable[..., Any] | None = None
-    view: Callable[[Any], Any] | None = None
+    arrange: Callable[..., Tree] | None = None
+    view: Callable[[Tree], Tree] | None = None
     against: str | None = "jax"
     carries: bool = False
     autotunes: bool = True
+    precision: str | None = None
+    tolerance: float | None = None
 
     @property
     def name(self) -> str:
         return f"{self.peer} {self.variant}".strip()
+
+    def entry(self) -> Entry:
+        """Its record before anything is measured."""
+        entry = {"peer": self.peer, "status": "ok"}
+        return entry | ({"precision": self.precision} if self.precision else {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,29 +61,35 @@ class Case:
       shape: The sizes, for the record and for PyTorch.
       inputs: Draws a tuple of inputs on the device.
       workload: What `benchmarks.pytorch` calls the same work, if it has it.
+      pytorch_peers: Those of `settings.PEERS` that do it there.
       tolerance: The largest relative error between two 16-bit programs that are both right.
       compilers: How many programs may compile at once. Each tunes its GEMMs on buffers of its own.
     """
 
     level: str
     name: str
-    shape: dict[str, Any]
-    inputs: Callable[[], tuple[Any, ...]]
+    shape: dict[str, int]
+    inputs: Callable[[], tuple[Tree, ...]]
     candidates: list[Candidate]
     workload: str | None = None
+    pytorch_peers: tuple[str, ...] = ()
     tolerance: float = 0.03
     compilers: int = 4
 
+    @property
+    def key(self) -> str:
+        return f"{self.level}/{self.name}"
 
-def plain_jax(fn: Callable[..., Any], **options: Any) -> list[Candidate]:
+
+def plain_jax(fn: Callable[..., Tree], **options: Any) -> list[Candidate]:
     """`fn` with XLA's Triton GEMMs off, which is the reference, and on."""
     return [Candidate("jax", fn, against=None, **options), Candidate("jax-triton", fn, **options)]
 
 
-def with_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
+def with_gradients(fn: Callable[..., Tree]) -> Callable[..., Tree]:
     """`(primals, cotangents, *rest) -> (results, gradients)`, for `fn(*primals, *rest)`."""
 
-    def both(primals: Any, cotangents: Any, *rest: Any) -> Any:
+    def both(primals: Tree, cotangents: Tree, *rest: Tree) -> Tree:
         results, pullback = jax.vjp(lambda *args: fn(*args, *rest), *primals)
         return results, pullback(cotangents)
 

@@ -1,23 +1,23 @@
 """Times the build of a training step, in a process that has built nothing else."""
 
+import dataclasses
 import time
-from typing import Any
 
 import jax
 
 from benchmarks import machine, programs
 from benchmarks.levels import step
+from benchmarks.results import Entry, Record
 from benchmarks.settings import Settings
-from benchmarks.timing import Entry
 
 
-def measure(settings: Settings, name: str, cache: str) -> tuple[Entry, dict[str, Any]]:
+def measure(settings: Settings, name: str, cache: str) -> tuple[Entry, Record]:
     """A candidate's times, with JAX's persistent cache in `cache`, and the rest of a record."""
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     events: list[str] = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-    case = step.cases(settings)[0]
+    case = step.cases(dataclasses.replace(settings, autotune=True))[0]  # As a user builds it.
     (candidate,) = (each for each in case.candidates if each.name == name)
     record = {"level": "compile", "name": case.name, "shape": case.shape, **machine.describe()}
     shapes = programs.argument_shapes(case, candidate)

@@ -1,61 +1,199 @@
-"""Gives levels a fresh process. JAX's share of the card is fixed when a process first uses it."""
+"""Spreads a run over processes: many that compile, and then one that has the card to itself.
 
-import importlib
+Lowering holds Python's lock, so only processes can do it side by side. And JAX's share of the card
+is fixed when a process first uses it, so this one never does.
+"""
+
+import contextlib
+import dataclasses
+import functools
 import multiprocessing
 import os
 import pathlib
 import tempfile
+import time
 import traceback
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
-from benchmarks import results, tables
-from benchmarks.settings import Settings
+from benchmarks import compile_time, programs, results, selection, suite, tables, trial
+from benchmarks.case import Case
+from benchmarks.programs import Shelf
+from benchmarks.settings import WHOLE_STEPS, Settings
+from benchmarks.suite import Known, Progress
 
-_WHOLE_CARD, _BESIDE_PYTORCH = 0.94, 0.5
+type Source = Callable[[Settings], list[Case]]
+"""Lists cases. Each process calls it anew, so it must be something that can be pickled."""
+
+_SPAWN = multiprocessing.get_context("spawn")
+_WHOLE_CARD, _BESIDE_PYTORCH, _WHILE_TUNING = 0.94, 0.5, 0.45
+_BUILD_PATIENCE, _TURN_PATIENCE = 600, 40  # Seconds, after which a process counts as hung.
 
 
-def run(levels: Sequence[str], settings: Settings, path: pathlib.Path) -> bool:
-    """Runs `levels`. Returns whether there were cases, and every candidate ran and was right."""
-    records, is_complete = [], True
-    shared = [level for level in levels if level not in ("step", "compile")]
-    groups = [shared, *([level] for level in ("step", "compile") if level in levels)]
-    for group in filter(None, groups):
+def run(source: Source, settings: Settings, path: pathlib.Path) -> bool:
+    """Runs the chosen cases. Returns whether there were any, and all ran and were right."""
+    cases, start = selection.choose(source(settings), settings), time.perf_counter()
+    if not cases:
+        print(f"no case matches {settings.only!r}")
+        return False
+
+    def say(news: str) -> None:
+        print(f"[{time.perf_counter() - start:4.0f} s] {news}", flush=True)
+
+    steps = [case for case in cases if case.level in WHOLE_STEPS]
+    known = {case.key: Known() for case in cases}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        job = _Job(source, settings, Shelf(pathlib.Path(folder)), path)
+        workers = [
+            (case, stack.enter_context(contextlib.closing(suite.start_pytorch(case, settings))))
+            for case in cases
+            if case.pytorch_peers
+        ]
+        say(f"compiling {sum(len(case.candidates) for case in cases)} candidates")
+        _build(job, cases)
+        say("compiled")
+        for case, worker in workers:
+            worker.wait()
+            if case not in steps:
+                worker.close()  # It has filled the caches for one that takes turns with JAX.
+        for case, worker in (pair for pair in workers if pair[0] in steps):
+            say(f"timing PyTorch on {case.key}")
+            bursts = trial.pytorch_bursts(worker, case.tolerance)
+            trial.interleave(bursts, worker.entries, settings.seconds, settings.rounds)
+            for name in bursts:
+                worker.entries[name]["note"] = results.TIMED_ALONE
+                say(f"{name}: {worker.entries[name].get('ms')} ms")
+            known[case.key] = Known(worker.entries, worker.versions)
+            worker.close()
+        others = [case for case in cases if case.level not in WHOLE_STEPS]
+        saved = _supervise(job, steps, _WHOLE_CARD, known, say)
+        saved += _supervise(job, others, _BESIDE_PYTORCH, known, say)
+    say("done")
+    records = [results.load(path)[key] for key in saved]
+    return len(records) == len(cases) and all(map(results.is_sound, records))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """What a new process needs to do its share of the run."""
+
+    source: Source
+    settings: Settings
+    shelf: Shelf
+    path: pathlib.Path
+
+    def cases(self) -> dict[str, Case]:
+        chosen = selection.choose(self.source(self.settings), self.settings)
+        return {case.key: case for case in chosen}
+
+    def build(self, parts: Sequence[tuple[str, str]]) -> None:
+        _take_share(_WHILE_TUNING, at_once=False)
+        cases = self.cases()
+        self.shelf.stock([(cases[key], part) for key, part in parts])
+
+    def measure(
+        self, keys: Sequence[str], share: float, known: dict[str, Known], pipe: Connection
+    ) -> None:
+        _take_share(share, at_once=True)
         try:
-            if group == ["compile"]:
-                records.append(_time_builds(settings, path))
-            else:
-                share = _WHOLE_CARD if group == ["step"] else _BESIDE_PYTORCH
-                records += _in_new_process(share, "suite", "run", group, settings, path)
+            cases = [case for key, case in self.cases().items() if key in keys]
+            suite.measure(cases, self.settings, self.path, self.shelf, known, pipe.send)
         except Exception:
             traceback.print_exc()
-            is_complete = False
-    if is_complete and not records:
-        print(f"no case of {', '.join(levels)} matches {settings.only!r}")
-    return is_complete and bool(records) and all(map(results.is_sound, records))
+            os._exit(1)  # After a kernel's fault, an orderly exit can hang.
 
 
-def _time_builds(settings: Settings, path: pathlib.Path) -> results.Record:
-    entries = {}
-    with tempfile.TemporaryDirectory() as cache:
-        for name in ("coda cold", "coda cached", "jax cold"):
-            entries[name], record = _in_new_process(
-                _WHOLE_CARD, "compile_time", "measure", settings, name.split()[0], cache
-            )
-            results.merge(path, record := record | {"candidates": entries})
-    print(f"compile/{record['name']}\n{tables.text(tables.candidates(record))}", flush=True)
-    return record
-
-
-def _in_new_process(share: float, module: str, function: str, *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_call, share, module, function, *args).result()
-
-
-def _call(share: float, module: str, function: str, *args: Any) -> Any:
-    # One arena, taken at once: a step's temporaries are a single buffer of tens of GiB.
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
+def _take_share(share: float, at_once: bool) -> None:
+    # A step's temporaries are a single buffer of tens of GiB, which needs a single arena.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = str(at_once).lower()
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(share))
-    return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*args)
+
+
+def _build(job: _Job, cases: Sequence[Case]) -> None:
+    """Fills the shelf. Programs that XLA tunes share one process, where they take turns to."""
+    timed = [(case, each) for case in cases for each in case.candidates]
+    timed.sort(key=lambda pair: pair[1].peer == "coda")  # Theirs compile while ours are lowered.
+    batches = [
+        [(case, each.name) for case, each in timed if each.autotunes],
+        *([(case, each.name)] for case, each in reversed(timed) if not each.autotunes),
+        *([(case, part) for part in programs.untimed_parts(case)] for case in cases),
+    ]
+
+    def build(batch: list[tuple[Case, str]]) -> None:
+        parts = [(case.key, part) for case, part in batch]
+        process = _SPAWN.Process(target=job.build, args=(parts,))
+        process.start()
+        # Where several parts were under way, the one to blame is not known.
+        if (status := _end(process, _BUILD_PATIENCE)) and len(batch) == 1:
+            job.shelf.refuse(*batch[0], f"its compiler's process ended with status {status}")
+
+    with ThreadPoolExecutor(job.settings.jobs) as pool:
+        list(pool.map(build, filter(None, batches)))
+
+
+def _supervise(
+    job: _Job,
+    cases: Sequence[Case],
+    share: float,
+    known: dict[str, Known],
+    say: Callable[[str], None],
+) -> list[str]:
+    """Has the cases measured, and returns the keys of those that were saved.
+
+    A candidate that crashes or hangs its process is marked as failed, and a new one goes on.
+    """
+    left, saved = {case.key: case for case in cases}, []
+    while left:
+        receiver, sender = _SPAWN.Pipe(duplex=False)
+        process = _SPAWN.Process(target=job.measure, args=(list(left), share, known, sender))
+        process.start()
+        sender.close()
+        last: Progress | None = None
+        turn_patience = _TURN_PATIENCE + 3 * job.settings.seconds
+        with contextlib.suppress(EOFError):
+            while receiver.poll(turn_patience if last and last.candidate else _BUILD_PATIENCE):
+                previous, last = last, receiver.recv()
+                if last.is_saved:
+                    saved.append(left.pop(last.case).key)
+                    say(f"timed {last.case}")
+                elif last.candidate and previous and previous == Progress(last.case):
+                    say(f"loaded {last.case}")
+        status = _end(process, 5)
+        if last is None:
+            break
+        if last.case in left and last.candidate:
+            candidate = next(c for c in left[last.case].candidates if c.name == last.candidate)
+            message = f"it crashed or hung its process, which ended with status {status}"
+            failure = {"status": "failed", "message": message}
+            known[last.case].entries[candidate.name] = candidate.entry() | failure
+            say(f"{last.case}, {candidate.name}: {message}")
+        elif left.pop(last.case, None):
+            say(f"{last.case} could not be loaded")
+    return saved
+
+
+def _end(process: BaseProcess, seconds: float) -> int | None:
+    """Waits so long for `process` before it is killed, and returns its status."""
+    process.join(seconds)
+    process.kill()
+    process.join()
+    return process.exitcode
+
+
+def time_builds(settings: Settings, path: pathlib.Path) -> None:
+    """The level `compile`: each build has the machine to itself."""
+    entries: dict[str, results.Entry] = {}
+    share = functools.partial(_take_share, _WHOLE_CARD, at_once=True)
+    builds = {"coda cold": "coda", "coda cached": "coda", "jax cold": "jax"}
+    if settings.precision:
+        builds[f"coda {settings.precision} cold"] = f"coda {settings.precision}"
+    with tempfile.TemporaryDirectory() as cache:
+        for name, candidate in builds.items():
+            with ProcessPoolExecutor(1, _SPAWN, share) as pool:
+                done = pool.submit(compile_time.measure, settings, candidate, cache)
+                entries[name], record = done.result()
+            results.merge(path, record := record | {"candidates": entries})
+    print(tables.summary(record), flush=True)

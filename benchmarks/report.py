@@ -33,7 +33,7 @@ def _case(record: Record, with_kernels: bool) -> Iterator[str]:
     if record["level"] == "kernels" and results.is_sound(record) and not groups:
         return  # The overview says it all.
     yield f"### {record['name']}"
-    yield tables.markdown(tables.candidates(record))
+    yield from filter(None, [tables.drift(record), tables.markdown(tables.candidates(record))])
     if groups:
         yield tables.markdown(groups)
     for name, entry in record["candidates"].items():

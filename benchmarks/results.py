@@ -2,11 +2,16 @@
 
 import json
 import pathlib
+import statistics
+from collections.abc import Sequence
 from typing import Any
 
 FORMAT = 1
+MOST_DRIFT = 0.02
+TIMED_ALONE = "timed alone, before JAX took the card's memory"
 
-Record = dict[str, Any]
+Record = dict[str, Any]  # A case's JSON: its shape, its machine, and its candidates by name.
+Entry = dict[str, Any]  # A candidate's JSON: its peer and status, and whatever was measured.
 
 
 def load(path: pathlib.Path) -> dict[str, Record]:
@@ -39,3 +44,15 @@ def fastest(record: Record, *peers: str) -> float | None:
 
 def is_sound(record: Record) -> bool:
     return all(entry["status"] in ("ok", "skipped") for entry in record["candidates"].values())
+
+
+def drift_of(times: Sequence[float]) -> float:
+    """How far the later half of a candidate's turns lies from the earlier half, as a fraction."""
+    if not (half := len(times) // 2):
+        return 0.0
+    return abs(statistics.mean(times[-half:]) / statistics.mean(times[:half]) - 1)
+
+
+def drift(record: Record) -> float:
+    """The largest drift of any candidate. Above `MOST_DRIFT` the case is not published."""
+    return max(drift_of(entry.get("samples_ms", ())) for entry in record["candidates"].values())

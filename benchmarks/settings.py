@@ -1,12 +1,16 @@
 """What to run, at which sizes, and for how long."""
 
 import dataclasses
+import os
 import sys
 from typing import Any
 
-LEVELS = ("kernels", "layer", "loss", "examples", "packing", "step", "compile")
-PEERS = ("jax", "bare", "jax-triton", "torch", "liger")
-MODELS = ("llama-3.2-1b", "llama-3.1-8b")
+from coda_jax import Implementation
+
+LEVELS = ("kernels", "layer", "loss", "examples", "packing", "step", "lora", "compile")
+WHOLE_STEPS = ("step", "lora")  # Levels that leave no room on the card for a second process.
+PEERS = ("jax", "bare", "jax-triton", "jax-fp8", "torch", "torch-fp8", "liger")
+MODELS = ("llama-3.2-1b", "llama-3.1-8b", "gemma-3-1b", "olmo-2-1b")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Sizes:
       cube: M, N and K of the backward kernels' second comparison.
       chunk: The rows whose logits a chunked loss keeps alive.
       layers_8b: How many layers of the 8B shape the step has.
+      rows_8b_lora: The batch of LoRA on the whole 8B shape.
       overrides: Fields of `LlamaConfig` that replace those of the presets.
     """
 
@@ -30,6 +35,7 @@ class Sizes:
     kernels: tuple[tuple[int, int], ...] = ((2048, 8192),)
     layers: tuple[tuple[int, int], ...] = ((2048, 5632), (4096, 11_008), (8192, 22_016))
     layers_8b: int = 8
+    rows_8b_lora: int = 4
     overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -44,6 +50,7 @@ TINY = Sizes(
     head_size=32,
     vocabulary=256,
     chunk=32,
+    rows_8b_lora=1,
     cube=128,
     kernels=((64, 192),),
     layers=((64, 192),),
@@ -67,10 +74,14 @@ class Settings:
 
     sizes: Sizes = dataclasses.field(default_factory=Sizes)
     peers: tuple[str, ...] = PEERS
-    models: tuple[str, ...] = MODELS
+    models: tuple[str, ...] = MODELS[:2]
     only: str = ""
-    implementation: Any = None
+    implementation: Implementation | None = None
     seconds: float = 0.25
     rounds: int = 5
     profile: bool | None = None
     torch_python: str = sys.executable
+    precision: str | None = None
+    candidates: tuple[str, ...] = ()
+    autotune: bool = False
+    jobs: int = os.cpu_count() or 1

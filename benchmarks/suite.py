@@ -1,88 +1,101 @@
-"""Runs levels in this process. Everything compiles before anything is timed."""
+"""Measures cases in this process, and saves each one's record as soon as it is known."""
 
 import contextlib
+import dataclasses
 import pathlib
-import re
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 
-from benchmarks import levels, machine, results, tables
+from benchmarks import machine, results, tables
 from benchmarks.case import Case
-from benchmarks.results import Record
-from benchmarks.settings import Settings
+from benchmarks.programs import Shelf
+from benchmarks.pytorch.client import Worker
+from benchmarks.results import Entry, Record
+from benchmarks.settings import WHOLE_STEPS, Settings
 from benchmarks.trial import Trial
 
-_PROFILED = ("layer", "step")
+_PROFILED = ("layer", *WHOLE_STEPS)
 
 
-def run(names: Sequence[str], settings: Settings, path: pathlib.Path) -> list[Record]:
-    """Measures the cases of these levels that `settings.only` matches."""
-    cases = [case for name in names for case in levels.CASES[name](settings)]
-    chosen = [case for case in cases if re.search(settings.only, f"{case.level}/{case.name}")]
-    return measure(chosen, settings, path)
+@dataclasses.dataclass
+class Known:
+    """What other processes found out about a case: PyTorch's times, and who crashed."""
+
+    entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def measure(cases: Sequence[Case], settings: Settings, path: pathlib.Path) -> list[Record]:
-    """Prints each case's table, and merges its record into `path`, as soon as it is known."""
-    start = time.perf_counter()
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """What is about to use the card: a candidate of a case, or with None the case's loading."""
 
-    def say(news: str) -> None:
-        print(f"[{time.perf_counter() - start:4.0f} s] {news}", flush=True)
+    case: str
+    candidate: str | None = None
+    is_saved: bool = False
 
-    trials = [Trial(case, settings) for case in cases]
-    steps = [trial for trial in trials if trial.case.level == "step"]
+
+def start_pytorch(case: Case, settings: Settings) -> Worker:
+    assert case.workload
+    return Worker(settings.torch_python, case.workload, case.shape, case.pytorch_peers)
+
+
+def measure(
+    cases: Sequence[Case],
+    settings: Settings,
+    path: pathlib.Path,
+    shelf: Shelf,
+    known: Mapping[str, Known] | None = None,
+    tell: Callable[[Progress], None] = lambda _: None,
+) -> list[Record]:
+    """Prints each case's table, and merges its record into `path`."""
+    jax.device_put(0.0).block_until_ready()  # JAX takes its share before PyTorch can.
     with contextlib.ExitStack() as stack:
-        for trial in trials:
-            stack.callback(trial.close)
-        for stage in (Trial.start_pytorch, Trial.wait_for_pytorch, Trial.measure_pytorch_alone):
-            for trial in steps:
-                stage(trial)
-
-        say(f"compiling {len(trials)} cases")
-        jax.device_put(0.0).block_until_ready()  # JAX takes its share before PyTorch can.
-        for trial in trials:
-            if trial not in steps:
-                trial.start_pytorch()
-        # The peers lower quickly, and then compile while our kernels are lowered.
-        for ours in (False, True):
-            for trial in trials:
-                trial.lower(ours)
-        say("lowered")
-        for trial in trials:
-            trial.wait()
-
-        for trial in trials:
-            say(f"timing {trial.case.level}/{trial.case.name}")
-            trial.measure()
-            print(tables.text(tables.candidates(_save(trial, settings, path))), flush=True)
-    # Last, since a profiler that has been attached may slow later launches.
-    for trial in trials:
-        if settings.profile or (settings.profile is None and trial.case.level in _PROFILED):
-            say(f"profiling {trial.case.level}/{trial.case.name}")
-            trial.profile()
-            print(tables.text(tables.groups(_save(trial, settings, path))), flush=True)
-    say("done")
-    return [_record(trial, settings) for trial in trials]
+        workers = {
+            case.key: stack.enter_context(contextlib.closing(start_pytorch(case, settings)))
+            for case in cases
+            if case.pytorch_peers and case.level not in WHOLE_STEPS
+        }
+        for worker in workers.values():
+            worker.wait()
+        # Profiled cases go last, since a profiler that has been attached may slow later launches.
+        return [
+            _measure_case(case, settings, path, shelf, found, workers.get(case.key), tell)
+            for case in sorted(cases, key=lambda case: case.level in _PROFILED)
+            for found in [(known or {}).get(case.key, Known())]
+        ]
 
 
-def _record(trial: Trial, settings: Settings) -> Record:
+def _measure_case(
+    case: Case,
+    settings: Settings,
+    path: pathlib.Path,
+    shelf: Shelf,
+    known: Known,
+    worker: Worker | None,
+    tell: Callable[[Progress], None],
+) -> Record:
+    tell(Progress(case.key))
+    trial = Trial(case, settings, shelf, known.entries, lambda name: tell(Progress(case.key, name)))
+    trial.measure(worker)
     measured_on = machine.describe()
-    measured_on["versions"] |= trial.versions
-    return {
-        "level": trial.case.level,
-        "name": trial.case.name,
-        "shape": trial.case.shape,
+    measured_on["versions"] |= worker.versions if worker else known.versions
+    if worker:
+        worker.close()
+    record = {
+        "level": case.level,
+        "name": case.name,
+        "shape": case.shape,
         "implementation": settings.implementation or "automatic",
         "rounds": settings.rounds,
         "seconds": settings.seconds,
         **measured_on,
         "candidates": trial.entries,
     }
-
-
-def _save(trial: Trial, settings: Settings, path: pathlib.Path) -> Record:
-    record = _record(trial, settings)
     results.merge(path, record)
+    tell(Progress(case.key, is_saved=True))
+    if settings.profile or (settings.profile is None and case.level in _PROFILED):
+        trial.profile()
+        results.merge(path, record)
+    print(tables.summary(record), flush=True)
     return record

@@ -5,20 +5,43 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks import results
-from benchmarks.results import Record
+from benchmarks.results import Entry, Record
+from benchmarks.settings import WHOLE_STEPS
 
 Table = list[list[str]]
 
 _KERNEL_NAME_LENGTH = 70
 
 
+def summary(record: Record) -> str:
+    """All that is known of a case but its single kernels, for a terminal."""
+    title = f"== {record['level']}/{record['name']}. {drift(record)}"
+    return "\n".join(filter(None, (title, text(candidates(record)), text(groups(record)))))
+
+
+def drift(record: Record) -> str:
+    if not any("samples_ms" in entry for entry in record["candidates"].values()):
+        return ""
+    found = results.drift(record)
+    verdict = ": too much to publish, so run it again" if found > results.MOST_DRIFT else ""
+    return f"Times drifted by {found:.1%}{verdict}."
+
+
+def peak_bytes(entry: Entry) -> int | None:
+    parts = ("temporary_bytes", "argument_bytes", "output_bytes")
+    return sum(entry.get(part, 0) for part in parts) if "argument_bytes" in entry else None
+
+
 def candidates(record: Record) -> Table:
     """One row for each candidate."""
     plain, bare = results.fastest(record, "jax", "jax-triton"), results.fastest(record, "bare")
+    shape = record["shape"]
+    tokens = shape["batch"] * shape["length"] if record["level"] in WHOLE_STEPS else None
     rows = []
     for name, entry in record["candidates"].items():
         ms = entry.get("ms") if entry["status"] == "ok" else None
         temporary = entry.get("temporary_bytes")
+        peak = peak_bytes(entry) if tokens else None
         problem = f"{entry['status']}: {entry.get('message', '')}".splitlines()[0][:160]
         rows.append(
             {
@@ -28,6 +51,8 @@ def candidates(record: Record) -> Table:
                 "Speed-up over JAX": _number(ms and plain and plain / ms, ".3f"),
                 "Time / bare": _number(ms and bare and ms / bare, ".3f"),
                 "Temporaries, GiB": _number(temporary and temporary / 2**30, ".3f"),
+                "Peak, GiB": _number(peak and peak / 2**30, ".1f"),
+                "Tokens/s": _number(ms and tokens and 1e3 * tokens / ms, ".0f"),
                 "Error": _number(entry.get("error"), ".1e"),
                 "Trace, s": _number(entry.get("trace_seconds"), ".1f"),
                 "Lower, s": _number(entry.get("lower_seconds"), ".1f"),

@@ -1,16 +1,61 @@
-"""Takes one case from source to numbers: compile, check, time and profile."""
+"""Takes one case from its compiled programs to numbers: check, time and profile."""
 
+import contextlib
 import functools
 import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-from benchmarks import breakdown, timing
-from benchmarks.case import Case
-from benchmarks.programs import Builder, Executable, Program
+import jax.numpy as jnp
+
+from benchmarks import breakdown, programs, results
+from benchmarks.case import Case, Tree
+from benchmarks.failures import recording_failure
+from benchmarks.programs import Program, Shelf
 from benchmarks.pytorch.client import Worker
+from benchmarks.results import Entry
 from benchmarks.settings import Settings
-from benchmarks.timing import Burst, Entry, recording_failure
+from coda_jax.tuning import timing
+
+
+def interleave(
+    bursts: Mapping[str, timing.Burst], entries: Mapping[str, Entry], seconds: float, rounds: int
+) -> None:
+    """Adds each candidate's times to its entry: those of the last `rounds` rounds.
+
+    A card that is still warming drifts. So while the times do, the race goes on, to twice `rounds`.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in bursts}
+    for count, times in enumerate(timing.take_turns(bursts, seconds), 1):
+        samples = {name: [*samples[name], 1e3 * each][-rounds:] for name, each in times.items()}
+        is_steady = all(results.drift_of(each) <= results.MOST_DRIFT for each in samples.values())
+        if count == 2 * rounds or (count >= rounds and is_steady):
+            break
+    for name, turns in samples.items():
+        median = statistics.median(turns)
+        entries[name].update(ms=median, spread=(max(turns) - min(turns)) / median, samples_ms=turns)
+
+
+def judge(entry: Entry, error: float, against: str, tolerance: float) -> None:
+    entry.update(error=error if math.isfinite(error) else None, against=against)
+    if not error <= tolerance:
+        entry.update(status="wrong", message=f"relative error {error:.1e} against {against}")
+
+
+def pytorch_bursts(worker: Worker, tolerance: float) -> dict[str, timing.Burst]:
+    """Checks the worker's candidates, and returns a burst for each that ran."""
+
+    def burst(name: str, calls: int) -> float | None:
+        with recording_failure(worker.entries[name]):
+            return timing.seconds_per_call(functools.partial(worker.run, name), calls)
+        return None
+
+    worker.check()
+    ready = {name: entry for name, entry in worker.entries.items() if entry["status"] == "ok"}
+    for entry in ready.values():
+        judge(entry, entry["error"], "eager PyTorch", tolerance)
+    return {name: functools.partial(burst, name) for name in ready}
 
 
 class Trial:
@@ -19,124 +64,96 @@ class Trial:
     An entry's status is `"ok"`, `"wrong"` if its results are, `"failed"` if it raised, or
     `"skipped"` if it is not installed. A wrong candidate is timed, but no table shows its time.
     Its `compile_seconds` pass while other programs compile; the level `compile` times one alone.
+
+    Args:
+      known: Entries from other processes. Those candidates do not run here.
+      announce: Is told a candidate's name before each use of the card on its behalf.
     """
 
-    def __init__(self, case: Case, settings: Settings) -> None:
-        self.case, self._settings = case, settings
-        wanted = ("coda", "jax", *settings.peers)
-        self._candidates = {each.name: each for each in case.candidates if each.peer in wanted}
-        self.entries: dict[str, Entry] = {
-            name: {"peer": each.peer, "status": "ok"} for name, each in self._candidates.items()
-        }
-        self.versions: dict[str, str] = {}
-        self._pool = ThreadPoolExecutor(case.compilers)
+    def __init__(
+        self,
+        case: Case,
+        settings: Settings,
+        shelf: Shelf,
+        known: Mapping[str, Entry],
+        announce: Callable[[str], None],
+    ) -> None:
+        self.case, self._settings, self._announce = case, settings, announce
+        self.entries: dict[str, Entry] = {each.name: each.entry() for each in case.candidates}
+        self.entries |= known
+        left = [each for each in case.candidates if each.name not in known]
+        with ThreadPoolExecutor(case.compilers) as pool:
+            parts = [*programs.untimed_parts(case), *(each.name for each in left)]
+            built = {part: pool.submit(shelf.take, case, part) for part in parts}
+        self._inputs = built[programs.INPUTS].result().compiled()
         self._programs: dict[str, Program] = {}
-        self._comparisons: dict[str, Executable] = {}
-        self._worker: Worker | None = None
+        # References come first, since the others are checked against them.
+        for candidate in sorted(left, key=lambda each: each.against is not None):
+            with recording_failure(self.entries[candidate.name]):
+                arguments = built[programs.arguments_part(case, candidate)].result()
+                arrange = arguments if candidate.arrange else None
+                program = Program(candidate, arrange, built[candidate.name].result())
+                self._programs[candidate.name] = program
 
-    @functools.cached_property
-    def _builder(self) -> Builder:
-        return Builder(self.case, self._pool)
-
-    def start_pytorch(self) -> None:
-        peers = [peer for peer in self._settings.peers if peer in ("torch", "liger")]
-        if self.case.workload and peers:
-            python = self._settings.torch_python
-            self._worker = Worker(python, self.case.workload, self.case.shape, peers)
-
-    def lower(self, ours: bool) -> None:
-        """Lowers our candidates or the others, and starts to compile them."""
-        for name, candidate in self._candidates.items():
-            if (candidate.peer == "coda") != ours:
-                continue
-            with recording_failure(self.entries[name]):
-                program = self._programs[name] = self._builder.program(candidate)
-                if reference := self._programs.get(candidate.against or ""):
-                    self._comparisons[name] = self._builder.comparison(program, reference)
-
-    def wait_for_pytorch(self) -> None:
-        if self._worker:
-            self._worker.wait()
-
-    def wait(self) -> None:
-        """Returns when nothing of this case is compiling."""
-        self._pool.shutdown()
-        self.wait_for_pytorch()
-
-    def measure_pytorch_alone(self) -> None:
-        """For work that leaves no room on the card for JAX's memory."""
-        bursts = self._pytorch_bursts()
-        timing.interleave(bursts, self.entries, self._settings.seconds, self._settings.rounds)
-        for name in bursts:
-            self.entries[name]["note"] = "timed alone, before JAX took the card's memory"
-            print(f"{self.case.level}/{self.case.name}, {name}: {self.entries[name].get('ms')} ms")
-        self.close()
-
-    def measure(self) -> None:
-        bursts = self._jax_bursts() | self._pytorch_bursts()
-        timing.interleave(bursts, self.entries, self._settings.seconds, self._settings.rounds)
-        self.close()
+    def measure(self, worker: Worker | None) -> None:
+        """Checks each candidate once, and then times them in turns, with those of `worker`."""
+        self._check()
+        bursts: dict[str, timing.Burst] = {
+            name: functools.partial(self._burst, name) for name in self._alive()
+        }
+        if worker:
+            bursts |= pytorch_bursts(worker, self.case.tolerance)
+            self.entries |= worker.entries
+        interleave(bursts, self.entries, self._settings.seconds, self._settings.rounds)
 
     def profile(self) -> None:
         """Adds a breakdown by kernel for us and for plain JAX."""
-        for name, program in self._programs.items():
+        seconds = timing.settling_seconds(self._settings.seconds) / 2
+        for name in self._alive():
             entry = self.entries[name]
-            if entry["peer"] in ("coda", "jax") and entry["status"] != "failed":
-                failure: Entry = {}
-                with recording_failure(failure):
-                    inputs = self._builder.inputs.compiled()
-                    seconds = timing.settling_seconds(self._settings.seconds)
-                    calls = max(1, math.ceil(1e3 * seconds / entry["ms"]))
-                    entry["breakdown"] = breakdown.profile(program.start(inputs), calls)
-                if failure:
-                    entry["note"] = f"no profile: {failure['message']}"
+            failure: Entry = {}
+            if entry["peer"] not in ("coda", "jax", "jax-fp8"):
+                continue
+            with self._attempt(name, failure):
+                calls = max(1, math.ceil(1e3 * seconds / entry["ms"]))
+                run = self._programs[name].start(self._inputs)
+                entry["breakdown"] = breakdown.profile(run, calls)
+            run = None  # Its arguments make room for the next candidate's.
+            if failure:
+                entry["note"] = f"no profile: {failure['message']}"
+            elif entry["peer"] == "jax-fp8" and not breakdown.uses_fp8(entry["breakdown"]):
+                entry.update(status="wrong", message="no FP8 kernel of cuBLAS in its profile")
 
-    def close(self) -> None:
-        if self._worker:
-            self._worker.close()
-            self._worker = None
+    def _alive(self) -> list[str]:
+        return [name for name in self._programs if self.entries[name]["status"] != "failed"]
 
-    def _jax_bursts(self) -> dict[str, Burst]:
-        """Runs each program once and checks it. References come first, as they were lowered."""
-        inputs = functools.cache(lambda: self._builder.inputs.compiled())
-        references = {candidate.against for candidate in self._candidates.values()}
-        expected: dict[str | None, Any] = {}
+    @contextlib.contextmanager
+    def _attempt(self, name: str, entry: Entry) -> Iterator[None]:
+        """Records a failure in `entry`, unless it has left the card unusable: then it raises."""
+        self._announce(name)
+        with recording_failure(entry):
+            yield
+        if entry.get("status") == "failed":
+            float(jnp.ones(()) + 1)
 
-        def check(name: str) -> None:
-            entry, against = self.entries[name], self._candidates[name].against
-            entry.update(self._programs[name].facts())
-            found = self._programs[name].result(inputs())
-            if name in references:
-                expected[name] = found
-            if against in expected:
-                error = float(self._comparisons[name].compiled(found, expected[against]))
-                self._judge(entry, error, against)
-            elif against:
-                entry.update(status="wrong", message=f"not checked, since {against} failed")
+    def _check(self) -> None:
+        references = {candidate.against for candidate in self.case.candidates}
+        expected: dict[str, Tree] = {}
+        for name, program in self._programs.items():
+            entry, against = self.entries[name], program.candidate.against
+            with self._attempt(name, entry):
+                entry.update(program.facts())
+                found = program.result(self._inputs)
+                if name in references:
+                    expected[name] = found
+                if against in expected:
+                    error = float(programs.relative_error(found, expected[against]))
+                    judge(entry, error, against, program.candidate.tolerance or self.case.tolerance)
+                elif against:
+                    entry.update(status="wrong", message=f"not checked, since {against} failed")
+                del found
 
-        def burst(name: str, calls: int) -> float:
-            return timing.seconds_per_call(self._programs[name].start(inputs()), calls)
-
-        bursts: dict[str, Burst] = {}
-        for name in self._programs:
-            if self.entries[name]["status"] != "failed":
-                with recording_failure(self.entries[name]):
-                    check(name)
-                    bursts[name] = functools.partial(burst, name)
-        expected.clear()
-        return bursts
-
-    def _pytorch_bursts(self) -> dict[str, Burst]:
-        if not self._worker:
-            return {}
-        entries, self.versions = self._worker.check()
-        self.entries |= entries
-        ready = [name for name, entry in entries.items() if entry["status"] == "ok"]
-        for name in ready:
-            self._judge(entries[name], entries[name]["error"], "eager PyTorch")
-        return {name: functools.partial(self._worker.burst, name) for name in ready}
-
-    def _judge(self, entry: Entry, error: float, against: str | None) -> None:
-        entry.update(error=error if math.isfinite(error) else None, against=against)
-        if not error <= self.case.tolerance:
-            entry.update(status="wrong", message=f"relative error {error:.1e} against {against}")
+    def _burst(self, name: str, calls: int) -> float | None:
+        with self._attempt(name, self.entries[name]):
+            return timing.seconds_per_call(self._programs[name].start(self._inputs), calls)
+        return None

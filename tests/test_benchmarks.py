@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import json
+import os
 import pathlib
 import xml.etree.ElementTree
 
@@ -11,9 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import breakdown, levels, programs, report, results, suite, timing
+from benchmarks import (
+    breakdown,
+    fp8,
+    levels,
+    processes,
+    programs,
+    report,
+    results,
+    selection,
+    suite,
+    trial,
+)
 from benchmarks.__main__ import main
-from benchmarks.case import Candidate, Case
+from benchmarks.case import Candidate, Case, with_gradients
 from benchmarks.draw import Draw
 from benchmarks.settings import TINY, Settings
 
@@ -35,12 +47,20 @@ def toy(*candidates, name="toy", **options):
     return Case("layer", name, shape, lambda: (Draw().normal(8),), [plain, *candidates], **options)
 
 
-@pytest.mark.parametrize("level", levels.CASES)
+def measure(case, path, settings=QUICK):
+    shelf = programs.Shelf(path.parent / "shelf")
+    shelf.folder.mkdir(exist_ok=True)
+    (case,) = selection.choose([case], settings)
+    shelf.stock([(case, candidate.name) for candidate in case.candidates])
+    (record,) = suite.measure([case], settings, path, shelf)
+    return record
+
+
+@pytest.mark.parametrize("level", SAMPLES)
 def test_a_level_is_checked_timed_and_recorded(level, tmp_path):
     prefix, names = SAMPLES[level]
     case = next(case for case in levels.CASES[level](QUICK) if case.name.startswith(prefix))
-    case = dataclasses.replace(case, candidates=[c for c in case.candidates if c.name in names])
-    suite.measure([case], QUICK, tmp_path / "results.json")
+    measure(case, tmp_path / "results.json", dataclasses.replace(QUICK, candidates=names))
 
     content = json.loads((tmp_path / "results.json").read_text())
     record = content["cases"][f"{level}/{case.name}"]
@@ -53,7 +73,9 @@ def test_a_level_is_checked_timed_and_recorded(level, tmp_path):
         assert entry.keys() >= {"ms", "spread", "temporary_bytes", "compile_seconds"}
         assert len(entry["samples_ms"]) == QUICK.rounds
         assert ("error" in entry) == (entry["peer"] == "coda")
-        assert ("breakdown" in entry) == (level in ("layer", "step") and entry["peer"] != "bare")
+        assert ("breakdown" in entry) == (
+            level in ("layer", "step", "lora") and entry["peer"] != "bare"
+        )
 
 
 def test_each_kernel_is_cut_out_alone_at_its_real_shape():
@@ -72,7 +94,7 @@ def test_wrong_and_failing_candidates_are_reported_and_spare_the_rest(tmp_path):
         Candidate("coda", lambda x: x @ jnp.ones(3), "raises"),
         Candidate("jax-triton", lambda x: (x, 2 * x)),
     )
-    (record,) = suite.measure([case], QUICK, tmp_path / "results.json")
+    record = measure(case, tmp_path / "results.json")
     statuses = {name: entry["status"] for name, entry in record["candidates"].items()}
     assert statuses == {
         "jax": "ok",
@@ -88,7 +110,8 @@ def test_wrong_and_failing_candidates_are_reported_and_spare_the_rest(tmp_path):
 
 def test_pytorch_runs_in_its_own_process_or_is_skipped(tmp_path):
     settings = dataclasses.replace(QUICK, peers=("torch",))
-    (record,) = suite.measure([toy(workload="norm pullback")], settings, tmp_path / "results.json")
+    case = toy(workload="norm pullback", pytorch_peers=("torch",))
+    record = measure(case, tmp_path / "results.json", settings)
     expected = "ok" if importlib.util.find_spec("torch") else "skipped"
     assert record["candidates"]["torch"]["status"] == expected
 
@@ -96,7 +119,7 @@ def test_pytorch_runs_in_its_own_process_or_is_skipped(tmp_path):
 def test_runs_merge_into_one_file_that_gives_tables_and_a_chart(tmp_path, capsys):
     path, chart = tmp_path / "results.json", tmp_path / "chart.svg"
     for name in ("first", "second", "first"):
-        suite.measure([toy(Candidate("coda", lambda x: (x, x + x)), name=name)], QUICK, path)
+        measure(toy(Candidate("coda", lambda x: (x, x + x)), name=name), path)
     assert list(results.load(path)) == ["layer/first", "layer/second"]
     capsys.readouterr()
     report.main([str(path), "--chart", str(chart)])
@@ -107,9 +130,79 @@ def test_runs_merge_into_one_file_that_gives_tables_and_a_chart(tmp_path, capsys
 def test_candidates_take_turns_in_both_directions_once_the_card_has_settled():
     turns, entries = [], {name: {"status": "ok"} for name in "ab"}
     bursts = {name: lambda calls, n=name: turns.append((n, calls)) or 0.25 for name in "ab"}
-    timing.interleave(bursts, entries, seconds=1, rounds=2)
+    trial.interleave(bursts, entries, seconds=1, rounds=2)
     assert turns == [("a", 1), ("b", 1), ("a", 7), ("a", 4), ("b", 4), ("b", 4), ("a", 4)]
     assert entries["a"]["ms"] == 250
+
+
+@pytest.mark.parametrize(
+    ("times", "kept", "is_steady"),
+    [
+        ([100, 101, 100, 101, 200], [100, 101, 100, 101], True),
+        ([90, 95, 100, 100, 100, 100, 200], [100, 100, 100, 100], True),
+        (range(100, 200, 5), [120, 125, 130, 135], False),
+    ],
+)
+def test_a_race_goes_on_while_its_times_drift(times, kept, is_steady):
+    seconds, entries = iter([1, 1, *times]), {"a": {}}
+    trial.interleave({"a": lambda _: next(seconds) / 1e3}, entries, seconds=0, rounds=4)
+    assert entries["a"]["samples_ms"] == pytest.approx(kept)
+    assert (results.drift({"candidates": entries}) <= results.MOST_DRIFT) == is_steady
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"peers": ("jax",), "only": "lora/.*1b"}, [["coda", "coda frozen", "jax"]]),
+        (
+            {"precision": "fp8", "only": "lora/.*1b"},
+            [["coda", "coda fp8", "coda frozen", "jax", "torch"]],
+        ),
+        (
+            {"candidates": ("coda fp8", "8b:torch-fp8"), "only": "step"},
+            [["coda fp8", "jax"], ["coda fp8", "jax", "torch-fp8"]],
+        ),
+    ],
+)
+def test_flags_choose_the_candidates(options, expected):
+    settings = Settings(**options)
+    cases = selection.choose(levels.cases(["step", "lora"], settings), settings)
+    names = [[*(each.name for each in case.candidates), *case.pytorch_peers] for case in cases]
+    assert names == expected
+
+
+def crashing_cases(_):
+    def crash(result):
+        os._exit(9)
+
+    candidates = [
+        Candidate("coda", lambda x: (x, x + x), "crashes", view=crash),
+        Candidate("coda", lambda x: (x, x + x), autotunes=False),
+    ]
+    return [toy(*candidates), toy(name="next")]
+
+
+def test_a_candidate_that_kills_its_process_loses_only_itself(tmp_path, capfd):
+    settings = dataclasses.replace(QUICK, profile=False)
+    assert not processes.run(crashing_cases, settings, tmp_path / "out.json")
+    first, second = (each["candidates"] for each in results.load(tmp_path / "out.json").values())
+    assert "status 9" in first["coda crashes"]["message"]
+    assert all("ms" in entry for entry in (first["coda"], first["jax"], second["jax"]))
+    assert "in the process that times it" not in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("pins_layouts", [True, False])
+def test_the_fp8_peer_computes_a_projection_and_its_gradients(pins_layouts):
+    draw = Draw()
+    x, dy = draw.normal(2, 32, 64, scale=100), draw.normal(2, 32, 48, scale=1e-6)
+    w = draw.normal(48, 64, scale=0.02, dtype=jnp.float32)
+
+    def peer(x, w):
+        return fp8.project(x, {"weight": w}, pins_layouts=pins_layouts)
+
+    found = jax.jit(with_gradients(peer))((x, w), dy)
+    expected = with_gradients(lambda x, w: x @ w.T)((x.astype("float32"), w), dy.astype("float32"))
+    assert 0.02 < programs.relative_error(found, expected) < 0.08
 
 
 def test_a_profile_is_grouped_by_kind_of_kernel():
@@ -117,6 +210,7 @@ def test_a_profile_is_grouped_by_kind_of_kernel():
         "coda_gemm_128x128x128_0a1b2c3d": "coda",
         "cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16": "attention",
         "nvjet_tst_256x128_64x4_1x2_h_bz_coopA_TNT": "cuBLAS",
+        "nvjet_sm90_qqtst_128x256_128x4_2x1_v_bz_coopA_algo2_TNN": "cuBLAS FP8",
         "gemm_fusion_dot_3": "Triton GEMM",
         "loop_convert_fusion_7": "XLA fusion",
         "Memset 3": "other",
@@ -146,6 +240,7 @@ def test_the_command_writes_its_file(tmp_path):
         (["--peers", "jax,tpu"], "got ['tpu']"),
         (["--widths", "2048"], "pairs such as"),
         (["--rounds", "0"], "a positive integer"),
+        (["layer", "--candidates", "coda fp4"], "no case has the candidate 'coda fp4'; they have"),
         (["--only", "("], "not a regular expression"),
         (["--out", __file__], "is not JSON"),
     ],

@@ -1,6 +1,10 @@
 """Each level's cases. Listing them touches no device."""
 
-from benchmarks.levels import examples, kernels, layer, loss, packing, step
+from collections.abc import Sequence
+
+from benchmarks.case import Case
+from benchmarks.levels import examples, kernels, layer, lora, loss, packing, step
+from benchmarks.settings import Settings
 
 CASES = {
     "kernels": kernels.cases,
@@ -9,4 +13,9 @@ CASES = {
     "examples": examples.cases,
     "packing": packing.cases,
     "step": step.cases,
+    "lora": lora.cases,
 }
+
+
+def cases(names: Sequence[str], settings: Settings) -> list[Case]:
+    return [case for name in names for case in CASES[name](settings)]

@@ -128,7 +128,8 @@ def _case(
         Candidate("bare", gemm, arrange=kernel.operands, against=None),
     ]
     shape = {"m": rows, "n": n, "k": k}
-    return Case("kernels", f"{name}, {rows}x{n}x{k}", shape, inputs, candidates, workload)
+    peers = ("torch",) if workload else ()
+    return Case("kernels", f"{name}, {rows}x{n}x{k}", shape, inputs, candidates, workload, peers)
 
 
 def _mlp_cases(settings: Settings, rows: int, d: int, f: int, only: str = "") -> list[Case]:

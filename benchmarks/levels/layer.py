@@ -91,7 +91,7 @@ def _case(settings: Settings, d: int, f: int) -> Case:
         "mlp_width": f,
         "head_size": sizes.head_size,
     }
-    return Case("layer", f"d {d}, MLP {f}", shape, inputs, candidates, "layer")
+    return Case("layer", f"d {d}, MLP {f}", shape, inputs, candidates, "layer", ("torch", "liger"))
 
 
 def cases(settings: Settings) -> list[Case]:

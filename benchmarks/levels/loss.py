@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 import coda_jax as coda
@@ -12,6 +13,8 @@ from benchmarks.case import BF16, F32, Candidate, Case, plain_jax
 from benchmarks.draw import Draw
 from benchmarks.settings import Settings
 
+_IGNORED, _TURNS = -100, 110
+
 
 def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(F32), labels).mean()
@@ -19,6 +22,18 @@ def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 def _plain(x: jax.Array, w: jax.Array, labels: jax.Array) -> jax.Array:
     return _cross_entropy(plain.linear(x, w), labels)
+
+
+def _half_ignored(x: jax.Array, w: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
+    """As in conversations: prompts and answers take turns, and no turn ends where a tile does."""
+    turn = (jnp.arange(len(labels)) * _TURNS) // len(labels)
+    return x, w, jnp.where(turn % 2 == 1, labels, _IGNORED)
+
+
+def _masked(x: jax.Array, w: jax.Array, labels: jax.Array) -> jax.Array:
+    counted, logits = labels != _IGNORED, plain.linear(x, w).astype(F32)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+    return losses.mean(where=counted)
 
 
 def _bare_operands(x: jax.Array, w: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
@@ -53,9 +68,16 @@ def cases(settings: Settings) -> list[Case]:
         Candidate("bare", plain.three_gemms, arrange=_bare_operands, against=None),
     ]
     evaluation = [Candidate("coda", fused()), Candidate("jax", _plain, against=None)]
+    half = [
+        Candidate("coda", both(fused()), arrange=_half_ignored),
+        Candidate("coda", both(fused()), "with none ignored", against=None),
+        Candidate("jax", both(_masked), arrange=_half_ignored, against=None),
+    ]
+    peers = ("torch", "liger")
     shape = {"rows": rows, "width": d, "vocabulary": vocabulary}
     with_logits = shape | {"logits_bytes": 2 * rows * vocabulary}
     return [
-        Case("loss", "forward and backward", shape, inputs, training, "loss", compilers=3),
+        Case("loss", "forward and backward", shape, inputs, training, "loss", peers, compilers=3),
+        Case("loss", "half the rows ignored", shape, inputs, half, compilers=3),
         Case("loss", "without gradients", with_logits, inputs, evaluation, compilers=1),
     ]

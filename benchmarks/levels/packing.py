@@ -11,15 +11,15 @@ import jax.numpy as jnp
 
 from benchmarks.case import BF16, Candidate, Case, with_gradients
 from benchmarks.draw import Draw
-from benchmarks.levels.step import configuration
 from benchmarks.settings import Settings
+from benchmarks.steps import configuration
 from coda_jax.models.layers.attention import Attention, choose_backend
 
 _DOCUMENTS = 4
 
 
 def cases(settings: Settings) -> list[Case]:
-    config = configuration("llama-3.2-1b", settings)
+    config = configuration("llama-3.2-1b", settings.sizes)
     batch, length, size = settings.sizes.batch, settings.sizes.length, config.head_dim
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
 

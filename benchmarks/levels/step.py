@@ -1,47 +1,23 @@
-"""A whole training step: float32 master weights, bfloat16 compute and clipped AdamW."""
+"""A whole training step: float32 master weights, bfloat16 or FP8 GEMMs, and clipped AdamW.
 
-import dataclasses
+XLA's autotuner is off for our candidates, so that each can compile in a process of its own.
+"""
+
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks.case import BF16, Candidate, Case, plain_jax
-from benchmarks.draw import Draw
+import coda_jax as coda
+from benchmarks import fp8, steps
+from benchmarks.case import BF16, Candidate, Case, Tree, plain_jax
 from benchmarks.modules import initial_parameters, with_parameters
 from benchmarks.settings import Settings
-from coda_jax.models import Llama, LlamaConfig, reference
-from coda_jax.models.presets import PRESETS
-
-_BATCHES = 16
-_OPTIMIZER = optax.chain(
-    optax.clip_by_global_norm(1.0), optax.adamw(1e-5, b1=0.9, b2=0.95, weight_decay=0.1)
-)
-
-
-class State(NamedTuple):
-    params: Any
-    opt_state: optax.OptState
-
-
-def configuration(model: str, settings: Settings) -> LlamaConfig:
-    config = PRESETS[model]
-    if model == "llama-3.1-8b":
-        config = dataclasses.replace(config, num_hidden_layers=settings.sizes.layers_8b)
-    return dataclasses.replace(config, **settings.sizes.overrides)
-
-
-def _step(loss: Callable[..., jax.Array]) -> Callable[..., Any]:
-    def step(state: State, batches: jax.Array) -> tuple[State, jax.Array]:
-        tokens = batches[optax.tree.get(state.opt_state, "count") % len(batches)]
-        value, grads = jax.value_and_grad(loss)(state.params, tokens[:, :-1], tokens[:, 1:])
-        updates, opt_state = _OPTIMIZER.update(grads, state.opt_state, state.params)
-        return State(optax.apply_updates(state.params, updates), opt_state), value
-
-    return step
+from benchmarks.steps import State
+from coda_jax.models import Llama, reference
 
 
 def _evidence(result: tuple[State, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -52,48 +28,65 @@ def _evidence(result: tuple[State, jax.Array]) -> tuple[jax.Array, jax.Array]:
 
 
 def _case(model: str, settings: Settings) -> Case:
-    config, sizes = configuration(model, settings), settings.sizes
+    sizes, implementation = settings.sizes, settings.implementation
+    config = steps.configuration(model, sizes, sizes.layers_8b if model == "llama-3.1-8b" else None)
+    build = functools.partial(Llama, config, implementation=implementation)
+    plain = functools.partial(reference.loss, config, dtype=BF16)
 
-    def inputs() -> tuple[jax.Array]:
-        return (Draw().integers(_BATCHES, sizes.batch, sizes.length + 1, below=config.vocab_size),)
+    def stored_as(layout: Callable[[Tree], Tree]) -> dict[str, Any]:
+        def arrange(batches: jax.Array) -> tuple[State, jax.Array]:
+            return steps.start(layout(initial_parameters(build))), batches
 
-    def start(layout: Callable[[Any], Any], batches: jax.Array) -> tuple[State, jax.Array]:
-        params = layout(initial_parameters(functools.partial(Llama, config)))
-        return State(params, _OPTIMIZER.init(params)), batches
+        return {"arrange": arrange, "view": _evidence, "carries": True}
 
-    def fused(chunk: int | None, params: Any, *batch: jax.Array, **options: Any) -> jax.Array:
-        build = functools.partial(Llama, config, implementation=settings.implementation, **options)
-        return with_parameters(build, params).loss(*batch, chunk_size=chunk)
+    separate, joined = stored_as(lambda params: params), stored_as(reference.fuse)
 
-    def stored_as(layout: Callable[[Any], Any]) -> dict[str, Any]:
-        return {"arrange": functools.partial(start, layout), "view": _evidence, "carries": True}
+    def candidate(
+        peer: str, variant: str, loss: Callable[..., jax.Array], **options: Any
+    ) -> Candidate:
+        tolerance = steps.FP8_TOLERANCE if options.get("precision") else None
+        options = {"autotunes": peer != "coda" or settings.autotune} | options
+        return Candidate(peer, steps.train_step(loss), variant, tolerance=tolerance, **options)
 
-    ours, theirs = stored_as(lambda params: params), stored_as(reference.fuse)
-    lean = functools.partial(fused, sizes.chunk, recompute_swiglu=True)
-    plain = _step(functools.partial(reference.loss, config, dtype=BF16))
+    def llama(chunk: int | None = None, **options: Any) -> Callable[..., jax.Array]:
+        def loss(params: Tree, *batch: jax.Array) -> jax.Array:
+            model = with_parameters(functools.partial(build, **options), params)
+            return model.loss(*batch, chunk_size=chunk)
+
+        return loss
+
+    def fused(**options: Any) -> Callable[..., jax.Array]:
+        return lambda *args: coda.fuse(plain, implementation=implementation, **options)(*args)
+
+    def plain_fp8(pins_layouts: bool) -> Callable[..., jax.Array]:
+        project = functools.partial(fp8.project, pins_layouts=pins_layouts)
+        return functools.partial(plain, project=project)
+
+    in_fp8: dict[str, Any] = {"precision": "fp8"}
     candidates = [
-        Candidate("coda", _step(functools.partial(fused, None)), **ours),
-        Candidate("coda", _step(lean), "lean", **ours),
-        *plain_jax(plain, **theirs),
+        candidate("coda", "", llama(), **separate),
+        candidate("coda", "lean", llama(sizes.chunk, recompute_swiglu=True), **separate),
+        candidate("coda", "fuse", fused(), **joined),
+        candidate("coda", "fp8", llama(**in_fp8), **in_fp8, **separate),
+        candidate("coda", "fuse fp8", fused(**in_fp8), **in_fp8, **joined),
+        *plain_jax(steps.train_step(plain), **joined),
         # XLA's autotuner times short bursts, and its picks can lose under sustained load.
-        Candidate("jax", plain, "untuned", autotunes=False, **theirs),
+        candidate("jax", "untuned", plain, autotunes=False, **joined),
+        candidate("jax-fp8", "", plain_fp8(True), **in_fp8, **joined),
+        candidate("jax-fp8", "free layouts", plain_fp8(False), **in_fp8, **joined),
     ]
-    shape = {
-        "batch": sizes.batch,
-        "length": sizes.length,
-        "layers": config.num_hidden_layers,
-        "width": config.hidden_size,
-        "mlp_width": config.intermediate_size,
-        "heads": config.num_attention_heads,
-        "kv_heads": config.num_key_value_heads,
-        "head_size": config.head_dim,
-        "vocabulary": config.vocab_size,
-        "tied": config.tie_word_embeddings,
-    }
-    layers = config.num_hidden_layers
-    name = model if layers == PRESETS[model].num_hidden_layers else f"{model}, {layers} layers"
-    # Rounding errors grow through the layers, to several times those of one.
-    return Case("step", name, shape, inputs, candidates, "step", tolerance=0.1, compilers=8)
+    is_llama = config.model_type == "llama"
+    return Case(
+        "step",
+        steps.case_name(model, config),
+        steps.shape(config, sizes.batch, sizes.length),
+        functools.partial(steps.batches, sizes.batch, sizes.length, config.vocab_size),
+        candidates,
+        workload="step",
+        pytorch_peers=("torch", "torch-fp8") if is_llama else (),
+        tolerance=steps.TOLERANCE,
+        compilers=8,
+    )
 
 
 def cases(settings: Settings) -> list[Case]:

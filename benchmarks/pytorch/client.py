@@ -7,9 +7,9 @@ import pathlib
 import select
 import subprocess
 from collections.abc import Sequence
-from typing import Any
 
-from benchmarks.timing import Entry, recording_failure
+from benchmarks.failures import recording_failure
+from benchmarks.results import Entry
 
 _PATIENCE_SECONDS = 240
 _ENVIRONMENT = {
@@ -22,8 +22,10 @@ class Worker:
     """One workload's process. Requests and replies are lines of JSON."""
 
     def __init__(
-        self, python: str, workload: str, shape: dict[str, Any], peers: Sequence[str]
+        self, python: str, workload: str, shape: dict[str, int], peers: Sequence[str]
     ) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.versions: dict[str, str] = {}
         self._peers = peers
         self._compiled: Entry | None = None
         self._process = subprocess.Popen(
@@ -43,30 +45,33 @@ class Worker:
                 self._compiled |= self._reply()
         return self._compiled
 
-    def check(self) -> tuple[dict[str, Entry], dict[str, str]]:
-        """Runs each candidate once. Returns their entries, and the libraries' versions."""
+    def check(self) -> None:
+        """Runs each candidate once, and fills `entries` and the libraries' `versions`."""
         outcome = self.wait()
         if outcome["status"] == "ok":
             with recording_failure(outcome):
                 reply = self._ask("check")
-                return reply["entries"], reply["versions"]
-        return {self._peers[0]: {"peer": self._peers[0], **outcome}}, {}
+                self.entries, self.versions = reply["entries"], reply["versions"]
+                return
+        self.entries = {peer: {"peer": peer, **outcome} for peer in self._peers}
 
-    def burst(self, name: str, calls: int) -> float:
-        return self._ask("burst", name, calls)["seconds"]
+    def run(self, name: str, calls: int) -> None:
+        """Makes so many calls, and waits for the device."""
+        self._ask("run", name, calls)
 
     def close(self) -> None:
         """Returns when the process has ended, so that its memory on the card is free."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.communicate(timeout=10)
+        if self._process.poll() is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.communicate(timeout=10)
         self._process.kill()
         self._process.wait()
 
-    def _ask(self, *request: Any) -> Any:
+    def _ask(self, *request: str | int) -> Entry:
         print(json.dumps(request), file=self._process.stdin, flush=True)
         return self._reply()
 
-    def _reply(self) -> Any:
+    def _reply(self) -> Entry:
         replies = self._process.stdout
         assert replies is not None
         if not select.select([replies], [], [], _PATIENCE_SECONDS)[0]:

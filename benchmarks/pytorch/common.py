@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 EPS = 1e-5
+ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+_BATCHES = 16
 
 
 class Workload(NamedTuple):
@@ -29,6 +33,24 @@ def normal(*shape: int, scale: float = 1.0, mean: float = 0.0) -> Tensor:
 
 def weight(outputs: int, inputs: int) -> Tensor:
     return normal(outputs, inputs, scale=inputs**-0.5)
+
+
+def batches(rows: int, length: int, vocabulary: int) -> Tensor:
+    return torch.randint(vocabulary, (_BATCHES, rows, length + 1), device=DEVICE)
+
+
+def clipped_adamw(parameters: Sequence[Tensor]) -> Callable[[Tensor], list[Tensor]]:
+    """A function that takes a step down the gradient of the loss that it is given."""
+    optimizer = torch.optim.AdamW(parameters, 1e-5, (0.9, 0.95), weight_decay=0.1, fused=True)
+
+    def update(loss: Tensor) -> list[Tensor]:
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return [loss.detach()]
+
+    return update
 
 
 def rms_norm(x: Tensor, gamma: Tensor) -> Tensor:

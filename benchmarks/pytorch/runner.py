@@ -1,39 +1,41 @@
 """Compiles, checks and times one workload's PyTorch candidates."""
 
-import contextlib
 import gc
 import importlib.metadata
 import importlib.util
 import math
+import sys
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
-from benchmarks.pytorch import kernels, layer, loss, step
+from benchmarks.failures import recording_failure
+from benchmarks.pytorch import kernels, layer, lora, loss, step
 from benchmarks.pytorch.common import ON_GPU, Workload
-from benchmarks.timing import Entry, recording_failure, seconds_per_call
+from benchmarks.results import Entry
 
-_WORKLOADS: dict[str, Any] = {
+_WORKLOADS: dict[str, Callable[..., Workload]] = {
     "swiglu pullback": kernels.swiglu_pullback,
     "norm pullback": kernels.norm_pullback,
     "layer": layer.workload,
     "loss": loss.workload,
     "step": step.workload,
+    "lora": lora.workload,
 }
+_LIBRARIES = {"liger": "liger_kernel", "torch-fp8": "torchao"}
 
 
 class Runner:
-    def __init__(self, workload: str, shape: dict[str, Any], peers: Sequence[str]) -> None:
+    def __init__(self, workload: str, shape: dict[str, int], peers: Sequence[str]) -> None:
         self._build, self._shape, self._peers = _WORKLOADS[workload], shape, peers
         self._entries: dict[str, Entry] = {}
         self._workload: Workload
 
     def compile(self) -> None:
         """Fills the compilers' caches. What fails here is tried again, and reported, by `check`."""
-        # Layers share their code, and one leaves room for the processes that compile alongside.
-        shape = self._shape | ({"layers": 1} if "layers" in self._shape else {})
+        # Layers share their code, and two leave room for the processes that compile alongside.
+        shape = self._shape | ({"layers": 2} if "layers" in self._shape else {})
         with recording_failure({}):
             self._workload = self._build(**shape)
             for name in self._runnable():
@@ -44,7 +46,7 @@ class Runner:
             del self._workload
         _release()
 
-    def check(self) -> dict[str, Any]:
+    def check(self) -> Entry:
         self._workload = self._build(**self._shape)
         expected = self._workload.eager()
         _release()
@@ -53,20 +55,26 @@ class Runner:
                 entry["error"] = _relative_error(self._run(name, 1), expected)
                 if ON_GPU:
                     entry["temporary_bytes"] = self._temporary_bytes(name)
+                    entry["argument_bytes"] = torch.cuda.memory_allocated()
         versions = {"torch": str(torch.__version__)}
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions["liger-kernel"] = importlib.metadata.version("liger-kernel")
+        for package in ("liger-kernel", "torchao", "transformers", "peft"):
+            if package.replace("-", "_") in sys.modules:
+                versions[package] = importlib.metadata.version(package)
         return {"entries": self._entries, "versions": versions}
 
-    def burst(self, name: str, calls: int) -> dict[str, float]:
-        return {"seconds": seconds_per_call(lambda count: self._run(name, count), calls)}
+    def run(self, name: str, calls: int) -> None:
+        self._run(name, calls)
 
     def _runnable(self) -> list[str]:
         for name in self._workload.candidates:
             if (peer := name.split()[0]) in self._peers:
                 entry = self._entries.setdefault(name, {"peer": peer, "status": "ok"})
-                if peer == "liger" and not (ON_GPU and importlib.util.find_spec("liger_kernel")):
-                    entry.update(status="skipped", message="needs liger-kernel and a GPU")
+                if peer.endswith("fp8"):
+                    entry["precision"] = "fp8"
+                if peer in _LIBRARIES and not importlib.util.find_spec(_LIBRARIES[peer]):
+                    entry.update(status="skipped", message=f"needs {_LIBRARIES[peer]}")
+                elif peer == "liger" and not ON_GPU:
+                    entry.update(status="skipped", message="needs a GPU")
         return [name for name, entry in self._entries.items() if entry["status"] == "ok"]
 
     def _run(self, name: str, calls: int) -> Sequence[torch.Tensor]:

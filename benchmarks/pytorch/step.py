@@ -11,23 +11,35 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from benchmarks.pytorch import common, loss
 from benchmarks.pytorch.common import DEVICE, Workload, compiled, rms_norm
 
-_BATCHES = 16
-_ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+Weights = dict[str, Any]
 
 
-def _linear(x: Tensor, w: Tensor) -> Tensor:
-    return functional.linear(x, w.bfloat16())
+def _linear(x: Tensor, w: Tensor | torch.nn.Module) -> Tensor:
+    return functional.linear(x, w.bfloat16()) if isinstance(w, Tensor) else w(x)
 
 
-def _block(x: Tensor, w: dict[str, Tensor], cos: Tensor, sin: Tensor) -> Tensor:
+def _in_fp8(w: Weights) -> Weights:
+    """The same weights, with each matrix inside torchao's layer of tensorwise float8."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    layers = torch.nn.ModuleDict()
+    for name, tensor in w.items():
+        if tensor.ndim == 2:
+            layers[name] = torch.nn.Linear(*tensor.shape[::-1], bias=False, device="meta")
+            layers[name].weight = tensor
+    convert_to_float8_training(layers, config=Float8LinearConfig(emulate=not common.ON_GPU))
+    return w | dict(layers.items())
+
+
+def _block(x: Tensor, w: Weights, cos: Tensor, sin: Tensor) -> Tensor:
     head_size = 2 * cos.shape[1]
     qkv = _linear(rms_norm(x, w["qkv_norm"]), w["qkv"]).unflatten(-1, (-1, head_size))
-    heads = w["out"].shape[1] // head_size
+    heads = x.shape[-1] // head_size
     kv_heads = (qkv.shape[2] - heads) // 2
     q, k, v = qkv.split([heads, kv_heads, kv_heads], dim=2)
     q, k, v = (z.transpose(1, 2) for z in (common.rope(q, cos, sin), common.rope(k, cos, sin), v))
@@ -42,7 +54,7 @@ def _head(x: Tensor, gamma: Tensor, w: Tensor, labels: Tensor, fn: Any = loss.pl
 
 def _parameter(*shape: int) -> Tensor:
     values = torch.ones(shape, device=DEVICE)
-    return (values.normal_(0, 0.02) if len(shape) == 2 else values).requires_grad_()
+    return torch.nn.Parameter(values.normal_(0, 0.02) if len(shape) == 2 else values)
 
 
 def workload(
@@ -69,28 +81,29 @@ def workload(
     tables = [_parameter(vocabulary, width) for _ in range(1 if tied else 2)]
     gamma = _parameter(width)
     parameters = [*tables, gamma, *(tensor for w in blocks for tensor in w.values())]
-    optimizer = torch.optim.AdamW(parameters, 1e-5, (0.9, 0.95), weight_decay=0.1, fused=True)
+    update, batches = common.clipped_adamw(parameters), common.batches(batch, length, vocabulary)
     cos, sin = common.phases(length, head_size)
-    batches = torch.randint(vocabulary, (_BATCHES, batch, length + 1), device=DEVICE)
     fresh, fast_block, fast_head = itertools.cycle(batches), compiled(_block), compiled(_head)
+    fp8_blocks = functools.cache(lambda: [_in_fp8(w) for w in blocks])
 
-    def forward(tokens: Tensor, block: Callable[..., Tensor], head: Callable[..., Any]) -> Tensor:
+    def forward(
+        tokens: Tensor,
+        blocks: list[Weights],
+        block: Callable[..., Tensor],
+        head: Callable[..., Any],
+    ) -> Tensor:
         x = functional.embedding(tokens[:, :-1], tables[0]).bfloat16()
-        with sdpa_kernel(_ATTENTION, set_priority=True):
+        with sdpa_kernel(common.ATTENTION, set_priority=True):
             for w in blocks:
                 x = block(x, w, cos, sin)
         return head(x, gamma, tables[-1], tokens[:, 1:].contiguous())
 
     @torch.no_grad()
     def first_loss() -> list[Tensor]:
-        return [forward(batches[0], _block, functools.partial(_head, fn=loss.in_pieces))]
+        return [forward(batches[0], blocks, _block, functools.partial(_head, fn=loss.in_pieces))]
 
-    def step() -> list[Tensor]:
-        value = forward(next(fresh), fast_block, fast_head)
-        value.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return [value.detach()]
+    def step(blocks: list[Weights]) -> list[Tensor]:
+        return update(forward(next(fresh), blocks, fast_block, fast_head))
 
-    return Workload(first_loss, {"torch": step})
+    candidates = {"torch": lambda: step(blocks), "torch-fp8": lambda: step(fp8_blocks())}
+    return Workload(first_loss, candidates)

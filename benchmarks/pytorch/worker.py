@@ -5,7 +5,8 @@ import json
 import os
 import sys
 
-from benchmarks.timing import Entry, recording_failure
+from benchmarks.failures import recording_failure
+from benchmarks.results import Entry
 
 
 def main() -> None:
@@ -27,7 +28,7 @@ def main() -> None:
         method, *args = json.loads(line)
         answer: Entry = {}
         with recording_failure(answer):
-            answer |= getattr(runner, method)(*args)
+            answer |= getattr(runner, method)(*args) or {}
         reply(answer)
 
 
