@@ -26,6 +26,7 @@ from coda_jax.pallas_kernels.memory import (
     store_transposed,
     swizzled,
 )
+from coda_jax.pallas_kernels.precompile import precompiled
 from coda_jax.pallas_kernels.problem import COLUMNS, FP8, ROWS
 from coda_jax.pallas_kernels.schedule import GRID
 
@@ -174,6 +175,7 @@ def cast_to_fp8(
             unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         ),
     )(inputs)  # type: ignore[arg-type]
+    results = precompiled(results, name)
     return (
         None if plain is None else results[0][:m, :n],
         None if transposed is None else results[-1][:n, :m],

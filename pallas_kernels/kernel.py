@@ -19,6 +19,7 @@ from coda_jax.pallas_kernels.config import (
 from coda_jax.pallas_kernels.epilogue import Globals, TileEpilogue
 from coda_jax.pallas_kernels.mainloop import Ring
 from coda_jax.pallas_kernels.memory import COLUMN_MULTIPLE, ROW_MULTIPLE, Ref, pad, swizzle_columns
+from coda_jax.pallas_kernels.precompile import precompiled
 from coda_jax.pallas_kernels.problem import ROWS, Epilogue, Reduction, TileOut
 from coda_jax.pallas_kernels.reductions import REDUCERS, State
 from coda_jax.pallas_kernels.schedule import CLUSTER, GRID, WARPGROUP, Schedule
@@ -158,6 +159,7 @@ def launch(
         tile if out.overwrites is None else jax.freeze(in_place[out.overwrites])
         for tile, out in zip(fresh, problem.tiles_out, strict=True)
     ]
+    tiles, partials = precompiled((tiles, partials), name)
     finished = [_finish(schedule, *pair) for pair in zip(problem.reductions, partials, strict=True)]
     return [
         tile[: problem.n, : problem.m] if out.transposed else tile[: problem.m, : problem.n]
