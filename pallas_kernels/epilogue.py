@@ -165,7 +165,9 @@ class _Fragment:
         return load_vector(self.owner.gmem.rows_in[i].at[group, rows], COLUMNS)
 
     def column_vector(self, i: int) -> jax.Array:
-        ref = self.owner.gmem.columns_in[i].at[pl.ds(self.origin[1], self.shape[1])]
+        is_per_strip = i in self.owner.schedule.problem.per_strip
+        strip = (lax.div(self.origin[0], FRAGMENT_ROWS),) if is_per_strip else ()
+        ref = self.owner.gmem.columns_in[i].at[*strip, pl.ds(self.origin[1], self.shape[1])]
         return lax.broadcast_in_dim(load_vector(ref, ROWS), self.shape, (1,))
 
     def _offsets(self, axis: int) -> jax.Array:

@@ -68,7 +68,10 @@ def _padded(schedule: Schedule, operands: Operands) -> Operands:
             pad(v.T, columns // schedule.fragment_width, rows) if v.ndim == 2 else pad(v, rows)
             for v in operands.rows
         ],
-        [pad(v, columns) for v in operands.columns],
+        [
+            pad(v, rows // FRAGMENT_ROWS, columns) if v.ndim == 2 else pad(v, columns)
+            for v in operands.columns
+        ],
     )
 
 
@@ -83,6 +86,8 @@ def _partials(schedule: Schedule, reduction: Reduction) -> list[jax.ShapeDtypeSt
 
 def _finish(schedule: Schedule, reduction: Reduction, state: State) -> jax.Array:
     problem, finish = schedule.problem, REDUCERS[reduction.op].finish
+    if reduction.op == "strip_sum":
+        return finish(state)[: pl.cdiv(problem.m, FRAGMENT_ROWS), : problem.n]
     if reduction.axis == ROWS:
         return finish(state)[: problem.n]
     if problem.group:

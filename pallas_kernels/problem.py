@@ -58,13 +58,16 @@ class RowIn(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """A float32 reduction over `axis`. With a column group, one over `COLUMNS` stays within it."""
+    """A float32 reduction over `axis`. With a column group, one over `COLUMNS` stays within it.
 
-    op: Literal["sum", "max", "min", "logsumexp", "argmax"]
+    A `strip_sum` is over `ROWS`, within each strip of 64 of them, and gives `[ceil(m / 64), n]`.
+    """
+
+    op: Literal["sum", "strip_sum", "max", "min", "logsumexp", "argmax"]
     axis: int
 
 
-class Pair(NamedTuple):
+class Depth(NamedTuple):
     """The contracted size and the dtype of two factors."""
 
     k: int
@@ -79,6 +82,8 @@ class Problem:
       dtype: The factors' dtype: bfloat16, float16 or `FP8`.
       transposed: The right operands are stored `[n, k]`, not `[k, n]`. FP8 ones must be.
       group: The epilogue must see exactly this many columns at once.
+      per_strip: Which of the `columns_in` operands are `[ceil(m / 64), n]` and not `[n]`: they have
+        a row for each strip of 64 rows.
       tail: One more pair, of 16-bit factors, that is added after the FP8 ones.
     """
 
@@ -94,7 +99,8 @@ class Problem:
     columns_in: int = 0
     tiles_out: tuple[TileOut, ...] = ()
     reductions: tuple[Reduction, ...] = ()
-    tail: Pair | None = None
+    tail: Depth | None = None
+    per_strip: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.dtype == FP8 and not self.transposed:
@@ -105,9 +111,9 @@ class Problem:
             raise ValueError("a transposed result cannot overwrite an operand")
 
     @property
-    def pairs(self) -> tuple[Pair, ...]:
+    def pairs(self) -> tuple[Depth, ...]:
         """Every pair of factors, in the order in which they are multiplied."""
-        return (*(Pair(k, self.dtype) for k in self.ks), *([self.tail] if self.tail else []))
+        return (*(Depth(k, self.dtype) for k in self.ks), *([self.tail] if self.tail else []))
 
     @property
     def k_bytes(self) -> int:

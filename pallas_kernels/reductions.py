@@ -71,6 +71,7 @@ def _finish_argmax(state: State) -> jax.Array:
 
 REDUCERS = {
     "sum": _plain(0.0, jnp.sum, jnp.add),
+    "strip_sum": _plain(0.0, jnp.sum, jnp.add)._replace(finish=lambda state: state[0]),
     "max": _plain(-np.inf, jnp.max, jnp.maximum),
     "min": _plain(np.inf, jnp.min, jnp.minimum),
     "logsumexp": Reducer(-np.inf, 2, _start_logsumexp, _merge_logsumexp, _finish_logsumexp),

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from coda_jax.ir.graph import FLOAT, Kind
 from coda_jax.ir.program import Program
 from coda_jax.pallas_kernels import kernel
-from coda_jax.pallas_kernels.config import GemmConfig
+from coda_jax.pallas_kernels.config import FRAGMENT_ROWS, GemmConfig
 from coda_jax.pallas_kernels.kernel import Operands
 from coda_jax.pallas_kernels.problem import FP8, Problem
 from coda_jax.pallas_kernels.schedule import Schedule
@@ -48,14 +48,17 @@ def random_operands(program: Program, problem: Problem) -> Operands:
         shape = (n, k) if problem.transposed else (k, n)
         return tuple(draw(shape, dtype, size) for _ in range(problem.ways))
 
-    group = problem.group or n
+    group, strips = problem.group or n, -(-m // FRAGMENT_ROWS)
     rows = zip(epilogue.rows, problem.rows_in, strict=True)
     return Operands(
         [draw((m, k), dtype, size) for k, dtype in problem.pairs],
         [weights(k, dtype) for k, dtype in problem.pairs],
         [draw((m, group if tile.repeated else n), tile.dtype) for tile in problem.tiles_in],
         [vector((m, n // group) if row.per_group else (m,), node.dtype) for node, row in rows],
-        [vector((n,), node.dtype) for node in epilogue.columns],
+        [
+            vector((strips, n) if i in problem.per_strip else (n,), node.dtype)
+            for i, node in enumerate(epilogue.columns)
+        ],
     )
 
 

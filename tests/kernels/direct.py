@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from coda_jax.pallas_kernels import kernel
-from coda_jax.pallas_kernels.problem import FP8, Pair, Problem, Reduction, RowIn, TileIn, TileOut
+from coda_jax.pallas_kernels.problem import FP8, Depth, Problem, Reduction, RowIn, TileIn, TileOut
 from coda_jax.pallas_kernels.schedule import Schedule
 from coda_jax.runtime.implementation import multiprocessors
 from tests.harness import BF16, F32, normal, run
@@ -41,7 +41,7 @@ def fp8_problem_like(key, m, n, ks):
         group=int(fields["group"]) or None,
         tiles_in=tuple(TileIn(dtypes[tile[0]], "r" in tile) for tile in loads),
         stores=tuple(TileOut(dtypes[tile[0]], None, "t" in tile) for tile in stores),
-        tail=Pair(64, np.dtype(BF16)) if "tail" in fields else None,
+        tail=Depth(64, np.dtype(BF16)) if "tail" in fields else None,
     )
 
 

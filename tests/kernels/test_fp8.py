@@ -9,7 +9,7 @@ import pytest
 
 from coda_jax import GemmConfig
 from coda_jax.pallas_kernels import rule
-from coda_jax.pallas_kernels.problem import FP8, Pair, Problem, TileIn, TileOut
+from coda_jax.pallas_kernels.problem import FP8, Depth, Problem, TileIn, TileOut
 from tests.harness import BF16, F16, KERNELS, compile_kernels
 from tests.kernels.direct import BYTE, BYTE_T, FULL, HALF, compare, fp8_problem, launcher, operands
 
@@ -28,11 +28,11 @@ RAGGED = {
         GemmConfig(64, 128, 2, cluster=(1, 1), chunk=128),
     ),
     "tail": (
-        fp8_problem(200, 136, (256,), ways=2, stores=(FULL,), tail=Pair(64, np.dtype(BF16))),
+        fp8_problem(200, 136, (256,), ways=2, stores=(FULL,), tail=Depth(64, np.dtype(BF16))),
         GemmConfig(64, 128, 2),
     ),
     "long-tail": (
-        fp8_problem(136, 72, (72, 128), stores=(HALF, BYTE_T), tail=Pair(80, np.dtype(F16))),
+        fp8_problem(136, 72, (72, 128), stores=(HALF, BYTE_T), tail=Depth(80, np.dtype(F16))),
         GemmConfig(64, 64, 3, False, (1, 2), chunk=16),
     ),
 }
@@ -59,7 +59,7 @@ def layer(width, hidden, head):
 
 
 LAYERS = {"1b": layer(2048, 8192, 64), "8b": layer(4096, 14336, 128)}
-TAIL = Pair(64, np.dtype(BF16))
+TAIL = Depth(64, np.dtype(BF16))
 # More tiles than multiprocessors, and more steps than stages.
 MANY_TILES = {"m": 4100, "n": 19 * 128, "ks": (456, 384)}
 TILED = fp8_problem(**MANY_TILES, loads=1, stores=(BYTE, BYTE_T), tail=TAIL)
@@ -98,7 +98,7 @@ def test_fp8_kernels_compile_with_no_spills_and_no_serialised_wgmma(capfd):
     ("fields", "message"),
     [
         ({"dtype": FP8}, r"only as \[n, k\]"),
-        ({"tail": Pair(64, np.dtype(BF16))}, "follows FP8"),
+        ({"tail": Depth(64, np.dtype(BF16))}, "follows FP8"),
         ({"tiles_out": (TileOut(FP8, 0, transposed=True),)}, "cannot overwrite"),
     ],
 )

@@ -1,6 +1,7 @@
 """The kernel under each schedule, on ragged shapes."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,10 @@ import pytest
 
 import coda_jax as coda
 from coda_jax import GemmConfig
+from coda_jax.pallas_kernels import kernel
+from coda_jax.pallas_kernels.problem import ROWS, Problem, Reduction, TileOut
+from coda_jax.pallas_kernels.schedule import Schedule
+from coda_jax.runtime.implementation import multiprocessors
 from tests.harness import BF16, F16, F32, KERNELS, TOLERANCE, normal, reference, run, weight
 from tests.numerics import assert_close
 
@@ -80,6 +85,32 @@ def test_two_accumulators(implementation, transposed):
 )
 def test_ragged_shapes(implementation, m, n, k, dtype):
     compare(implementation, m, n, k, dtype=dtype, transposed=m == 77)
+
+
+@on_kernels
+def test_ragged_operands_and_sums_for_each_strip(implementation):
+    m, n, strips = 150, 72, np.arange(150) // 64
+    problem = Problem(
+        *(m, n, (64,), np.dtype(BF16)),
+        columns_in=2,
+        per_strip=(1,),
+        tiles_out=(TileOut(np.dtype(F32)),),
+        reductions=(Reduction("strip_sum", ROWS),),
+    )
+
+    def epilogue(fragment):
+        y = fragment.accumulator(0) * fragment.column_vector(0) + fragment.column_vector(1)
+        return [y], [y]
+
+    def build(implementation):
+        schedule = Schedule(problem, GemmConfig(128, 64, 2), multiprocessors(implementation))
+        options = {"name": "coda_strips", "interpret": implementation == "interpret"}
+        return functools.partial(kernel.launch, schedule=schedule, epilogue=epilogue, **options)
+
+    x, w, gain, shift = normal(m, 64), weight(64, n), normal(n, dtype=F32), normal(3, n, dtype=F32)
+    found = run(build, implementation, kernel.Operands([x], [[w]], columns=[gain, shift]))
+    y = reference(jnp.dot, x, w) * gain[None] + shift[strips]
+    assert_close(found, ([y], [jax.ops.segment_sum(y, strips, 3)]), 1e-5)
 
 
 def test_an_all_zero_output_fails_the_comparison():

@@ -17,7 +17,7 @@ import coda_jax as coda
 from coda_jax.models.cli import app
 from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.config import misfit
-from coda_jax.pallas_kernels.problem import FP8, Pair, Problem, Reduction, TileIn, TileOut
+from coda_jax.pallas_kernels.problem import FP8, Depth, Problem, Reduction, TileIn, TileOut
 from coda_jax.runtime import configs, implementation, table
 from coda_jax.runtime.mosaic import KERNELS
 from coda_jax.tuning import candidates, measure
@@ -163,7 +163,7 @@ def test_a_16_bit_entry_is_not_applied_to_an_fp8_kernel(tmp_path):
     half = dataclasses.replace(PLAIN, transposed=True)
     fp8 = dataclasses.replace(half, dtype=FP8)
     others = [dataclasses.replace(fp8, tiles_out=(TileOut(FP8, None, t),)) for t in (False, True)]
-    others.append(dataclasses.replace(fp8, tail=Pair(64, np.dtype(BF16))))
+    others.append(dataclasses.replace(fp8, tail=Depth(64, np.dtype(BF16))))
     assert table.key(others[-1]).endswith(" out=2 reduce= dtype=e4m3 tail=64")
     assert len({table.key(problem) for problem in (half, fp8, *others)}) == 5
     table.write(path := tmp_path / "tuning.json", {table.key(half): coda.GemmConfig()}, "a test")
@@ -183,7 +183,7 @@ def test_a_product_with_one_more_short_pair_takes_the_entry_without_it(tmp_path)
             return configs.configure(dataclasses.replace(problem, **changes), None)
 
     assert found(half, ks=(2048, 64)) == (tuned[half], "tuning file")
-    assert found(fp8, tail=Pair(64, np.dtype(BF16))) == (tuned[fp8], "tuning file")
+    assert found(fp8, tail=Depth(64, np.dtype(BF16))) == (tuned[fp8], "tuning file")
     assert found(half, ks=(2048, 512))[1] == "rule"
 
 
