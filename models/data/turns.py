@@ -89,11 +89,10 @@ class Delimiters:
             )
         opened = list(re.finditer(_any_of(*self._openers), searched))
         expected = sum(message["role"] == "assistant" for message in messages)
+        is_aligned = len(searched) == len(text)
         if len(opened) == expected + 1 and not self._is_answer(searched[opened[-1].end() :]):
             searched = searched[: opened.pop().start()]  # The template always ends with a prompt.
-        elif len(searched) != len(text):
-            opened = []
-        if len(opened) != expected:
+        if len(opened) != expected or not is_aligned:
             raise ValueError(
                 f"the chat template's text does not show where the assistant's {expected} "
                 f"messages start. {_ADVICE}"
@@ -103,7 +102,9 @@ class Delimiters:
         for this, following in itertools.zip_longest(opened, opened[1:]):
             start, more = this.end(), self._openers[this[0]]
             start += len(more) * searched.startswith(more, start)
-            closed = closer.search(searched, start, following.start() if following else len(text))
+            closed = closer.search(
+                searched, start, following.start() if following else len(searched)
+            )
             if closed is None and following is not None:
                 raise ValueError(
                     f"the chat template's text does not show where the assistant's message "
@@ -131,6 +132,7 @@ class Delimiters:
             history = self._after([*before, _ANSWER], asked, _ANSWER)
             own = "".join(history[len(_common(history, alone)) :])
             opener = own if own.strip() else "".join(shared)
+        opener = re.split(_any_of(*self.closers), opener)[-1]
         if not opener.strip():
             raise ValueError(f"the chat template puts nothing before an answer. {_ADVICE}")
         return opener, "".join(prompt[len(shared) :])

@@ -58,3 +58,25 @@ def peak_memory(action):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def counted_texts(loaded):
+    """For each document, the text of each run of tokens that count."""
+    decode = loaded.data.tokenizer.decode
+    return [
+        [
+            decode([token for token, _ in run])
+            for counts, run in itertools.groupby(zip(*document, strict=True), lambda pair: pair[1])
+            if counts
+        ]
+        for document in documents(loaded.store)
+    ]
+
+
+def chat(*contents, system=None):
+    """Messages in which the user and the assistant take turns."""
+    roles = itertools.cycle(["user", "assistant"])
+    messages = [
+        {"role": role, "content": text} for text, role in zip(contents, roles, strict=False)
+    ]
+    return [{"role": "system", "content": system}] * bool(system) + messages
