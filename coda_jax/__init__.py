@@ -2,11 +2,20 @@
 
 from coda_jax.chain import chain
 from coda_jax.explain import Explanation, explain
-from coda_jax.gemm import gemm
+from coda_jax.gemm import elementwise, gemm
 from coda_jax.ir.importer import EpilogueError
-from coda_jax.operands import column_index, per_column, per_row, repeated, row_index, scalar, tile
+from coda_jax.norm import RMSNorm
+from coda_jax.operands import (
+    Operand,
+    column_index,
+    per_column,
+    per_row,
+    repeated,
+    row_index,
+    scalar,
+    tile,
+)
 from coda_jax.ops import (
-    RMSNorm,
     linear,
     linear_residual,
     linear_residual_norm_linear,
@@ -16,25 +25,36 @@ from coda_jax.ops import (
 )
 from coda_jax.ops.loss import LossStats, linear_cross_entropy
 from coda_jax.pallas_kernels.config import GemmConfig
-from coda_jax.runtime.implementation import Implementation, default_implementation
+from coda_jax.runtime.implementation import Implementation, Precision, default_implementation
+from coda_jax.runtime.inventory import Pass
+from coda_jax.runtime.launches import Launch
 from coda_jax.runtime.sharding import row_axis
 from coda_jax.runtime.table import use_tuning
 from coda_jax.stateful import row_logsumexp
 from coda_jax.stream import Stream
 from coda_jax.tuning.search import tune
+from coda_jax.weights import Frozen, LowRank, freeze
 
 __all__ = [
     "EpilogueError",
     "Explanation",
+    "Frozen",
     "GemmConfig",
     "Implementation",
+    "Launch",
     "LossStats",
+    "LowRank",
+    "Operand",
+    "Pass",
+    "Precision",
     "RMSNorm",
     "Stream",
     "chain",
     "column_index",
     "default_implementation",
+    "elementwise",
     "explain",
+    "freeze",
     "gemm",
     "linear",
     "linear_cross_entropy",

@@ -2,27 +2,31 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
 from jax.extend import core
 
-from coda_jax.autodiff import custom_rule
-from coda_jax.autodiff.backward import backward
-from coda_jax.autodiff.forward import forward
-from coda_jax.autodiff.stage import stage_p
+from coda_jax.autodiff.run import run
+from coda_jax.stages.reading import read
+from coda_jax.stages.rewrites import rewritten
 
-_recording: contextvars.ContextVar[Any] = contextvars.ContextVar("recording", default=None)
+_recording: contextvars.ContextVar[object] = contextvars.ContextVar("recording", default=None)
+
+
+def is_recording() -> bool:
+    """Whether the caller is directly inside a chain."""
+    return _recording.get() == core.get_opaque_trace_state()
 
 
 def chain[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
     """Fuses the backward pass across the `gemm` calls and ready ops in `fn`.
 
     Where one stage's result is the next stage's `x`, the pullback of the first epilogue runs as
-    the epilogue of the second's backward GEMM. Any other JAX code may sit between the stages, and
-    `fn` may close over arrays. A stage inside an inner `jit`, `vmap` or loop is right too, but is
-    not fused with those outside it.
+    the epilogue of the second's backward GEMM. A reshape of the leading dimensions, a checkpoint
+    name or a sharding constraint between them changes nothing. Any other JAX code may sit between
+    the stages, and `fn` may close over arrays. A stage inside an inner `jit`, `vmap` or loop is
+    right too, but is not fused with those outside it.
 
     >>> import jax, jax.numpy as jnp, coda_jax as coda
     >>> @coda.chain
@@ -37,7 +41,7 @@ def chain[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn)
     def chained(*args: P.args, **kwargs: P.kwargs) -> R:
-        if _recording.get() == core.get_opaque_trace_state():
+        if is_recording():
             return fn(*args, **kwargs)
 
         def recorded() -> R:
@@ -49,46 +53,14 @@ def chain[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
 
         # With no arguments, every array that `fn` reads becomes a constant of the jaxpr.
         closed, shapes = jax.make_jaxpr(recorded, return_shape=True)()
-        results = _differentiable(_opened(closed.jaxpr), closed.consts)
+        plan = rewritten(read(closed.jaxpr))
+        results = run(plan, closed.consts, spare=_size(closed.jaxpr))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return chained
 
 
-def _opened(jaxpr: Any) -> Any:
-    """`jaxpr` with its constants as inputs, and with all that needs no stage moved first.
-
-    A weight's cast is then pulled back last, so its gradient may wait for a recomputed input.
-    """
-    computed: set[int] = set()
-    early: list[Any] = []
-    late: list[Any] = []
-    for eqn in jaxpr.eqns:
-        is_late = eqn.primitive is stage_p or any(id(atom) in computed for atom in eqn.invars)
-        if is_late or eqn.effects:
-            computed.update(map(id, eqn.outvars))
-            late.append(eqn)
-        else:
-            early.append(eqn)
-    info = core.DebugInfo("chain", "chain", None, None)
-    return core.Jaxpr([], jaxpr.constvars, jaxpr.outvars, early + late, jaxpr.effects, info)
-
-
-def _size(jaxpr: Any) -> int:
+def _size(jaxpr: core.Jaxpr) -> int:
     """A bound on how many arrays the jaxpr's equations can save."""
     inner = (_size(sub) for eqn in jaxpr.eqns for sub in core.jaxprs_in_params(eqn.params))
     return sum(len(eqn.invars) + len(eqn.outvars) for eqn in jaxpr.eqns) + sum(inner)
-
-
-def _differentiable(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
-    def primal(inputs: Sequence[Any]) -> list[Any]:
-        return forward(jaxpr, inputs, [False] * len(inputs))[0]
-
-    stages = [eqn.params["stage"] for eqn in jaxpr.eqns if eqn.primitive is stage_p]
-    unfused = [stage.implementation == "autodiff" for stage in stages]
-    if all(unfused):
-        return primal(inputs)
-    if any(unfused):
-        raise ValueError('implementation="autodiff" must be used by all of a chain or none')
-    rules = functools.partial(forward, jaxpr), functools.partial(backward, jaxpr)
-    return custom_rule.apply(primal, *rules, inputs, spare=_size(jaxpr))

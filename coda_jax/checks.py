@@ -1,12 +1,10 @@
 """Checks on arguments that several ops share. Each error names the argument."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 
-def floats(name: str, value: Any) -> jax.Array:
+def floats(name: str, value: object) -> jax.Array:
     if not hasattr(value, "dtype") or not hasattr(value, "shape"):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
     array = jnp.asarray(value)
@@ -15,20 +13,29 @@ def floats(name: str, value: Any) -> jax.Array:
     return array
 
 
-def activation(name: str, value: Any) -> jax.Array:
+def activation(name: str, value: object) -> jax.Array:
     x = floats(name, value)
     if x.ndim == 0 or x.size == 0:
         raise ValueError(f"{name} must have shape [..., K] and not be empty, got {x.shape}")
     return x
 
 
-def weight(name: str, value: Any, x: jax.Array, transposed: bool) -> jax.Array:
-    w, k = floats(name, value), x.shape[-1]
-    if not isinstance(transposed, bool):
-        raise TypeError(f"transposed must be True or False, got {transposed!r}")
-    if w.ndim != 2 or w.shape[1 if transposed else 0] != k or w.size == 0:
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def weight_shape(name: str, shape: tuple[int, ...], x: jax.Array, transposed: bool) -> None:
+    k, axis = x.shape[-1], int(boolean("transposed", transposed))
+    if len(shape) != 2 or shape[axis] != k or 0 in shape:
         expected = f"[N, {k}], as transposed=True" if transposed else f"[{k}, N]"
-        raise ValueError(f"{name} must have shape {expected}, for x of {x.shape}; got {w.shape}")
+        raise ValueError(f"{name} must have shape {expected}, for x of {x.shape}; got {shape}")
+
+
+def weight(name: str, value: object, x: jax.Array, transposed: bool) -> jax.Array:
+    w = floats(name, value)
+    weight_shape(name, w.shape, x, transposed)
     return w
 
 
@@ -36,7 +43,7 @@ def columns(w: jax.Array, transposed: bool) -> int:
     return w.shape[0 if transposed else 1]
 
 
-def shaped(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+def shaped(name: str, value: object, shape: tuple[int, ...]) -> jax.Array:
     array = floats(name, value)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")

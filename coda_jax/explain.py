@@ -1,7 +1,6 @@
 """Shows what a function became: its kernels in each pass, and what it saves in between."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +9,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from coda_jax.runtime.launches import LAUNCHES, Launch
+from coda_jax.runtime.inventory import Inventory, Pass
+from coda_jax.runtime.launches import Launch, type_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +21,13 @@ class Explanation:
       forward: The launches of the forward pass when gradients are wanted, in order.
       backward: Those of the backward pass.
       saved: The arrays that the forward pass makes and keeps for the backward.
+      passes: The plain JAX code between the launches, where it moves as much as one's result.
     """
 
     forward: tuple[Launch, ...]
     backward: tuple[Launch, ...]
     saved: tuple[jax.ShapeDtypeStruct, ...]
+    passes: tuple[Pass, ...] = ()
 
     @property
     def saved_bytes(self) -> int:
@@ -37,18 +39,24 @@ class Explanation:
             *_report(self.forward),
             f"saved for backward: {self.saved_bytes:,} bytes",
         ]
-        lines += [f"  {_type(x)}" for x in self.saved]
-        return "\n".join([*lines, "backward", *_report(self.backward)])
+        lines += [f"  {type_name(x)}" for x in self.saved]
+        lines += ["backward", *_report(self.backward)]
+        lines += ["plain passes", *map(_pass_line, self.passes)] if self.passes else []
+        return "\n".join(lines)
 
 
-def _type(x: Any) -> str:
-    return f"{x.dtype.name}[{','.join(map(str, x.shape))}]"
+def _times(count: int | None) -> str:
+    return {1: "", None: ", as often as its loop runs"}.get(count, f", {count} times")
 
 
 def _report(launches: Sequence[Launch]) -> Iterator[str]:
     for launch in launches:
         m, n, k = launch.shape
-        yield f"  {launch.name}: M {m}, N {n}, K {k} on {launch.implementation} ({launch.reason})"
+        precision = f" in {launch.precision}" if launch.precision else ""
+        place = f"on {launch.implementation} ({launch.reason})"
+        yield f"  {launch.name}: M {m}, N {n}, K {k}{precision} {place}{_times(launch.count)}"
+        if launch.scales:
+            yield f"    scaled by {'; '.join(launch.scales)}"
         for label, items in (("loads", launch.loads), ("stores", launch.stores)):
             if items:
                 yield f"    {label} {', '.join(items)}"
@@ -56,41 +64,37 @@ def _report(launches: Sequence[Launch]) -> Iterator[str]:
             yield f"    {launch.config}"
 
 
-def _launches(jaxpr: Any) -> Iterator[Launch]:
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "jit" and eqn.params["name"] in LAUNCHES:
-            yield LAUNCHES[eqn.params["name"]]
-        elif eqn.primitive.name == "dot_general":
-            left, result = eqn.invars[0].aval, eqn.outvars[0].aval
-            k = math.prod(left.shape[axis] for axis in eqn.params["dimension_numbers"][0][0])
-            shape = (math.prod(result.shape[:-1]), math.prod(result.shape[-1:]), k)
-            yield Launch("dot_general", "xla", shape, (), (_type(result),), reason="no epilogue")
-        else:
-            for inner in core.jaxprs_in_params(eqn.params):
-                yield from _launches(inner)
+def _pass_line(found: Pass) -> str:
+    direction = "backward" if found.is_backward else "forward"
+    place = f" at {found.line}" if found.line else ""
+    work = f"{found.bytes:,} bytes{_times(found.count)}"
+    return f"  {direction}: {work}: {', '.join(found.operations)}{place}"
 
 
-def _sources(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+def _sources(jaxpr: core.Jaxpr, inputs: Sequence[object]) -> list[object]:
     """An identity for the array behind each result, or None for an argument or a constant."""
     sources = {id(var): source for var, source in zip(jaxpr.invars, inputs, strict=True)}
     for eqn in jaxpr.eqns:
         passed = [sources.get(id(atom)) for atom in eqn.invars]
         if eqn.primitive.name in ("jit", "custom_jvp_call"):
             passed = _sources(next(iter(core.jaxprs_in_params(eqn.params))), passed)
-        elif eqn.primitive.name not in ("name", "stop_gradient"):
+        elif eqn.primitive.name not in ("name", "stop_gradient", "coda_launch"):
             passed = [object() for _ in eqn.outvars]
         sources.update(zip(map(id, eqn.outvars), passed, strict=True))
     return [sources.get(id(atom)) for atom in jaxpr.outvars]
 
 
-def _pruned(closed: Any, used: Sequence[bool] | None = None) -> tuple[Any, list[bool]]:
+def _pruned(
+    closed: core.ClosedJaxpr, used: Sequence[bool] | None = None
+) -> tuple[core.Jaxpr, list[bool]]:
     return partial_eval.dce_jaxpr(closed.jaxpr, used or [True] * len(closed.out_avals))
 
 
 def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     """Traces `fn(*args)` and its gradient with respect to every float in `args`. Nothing runs.
 
-    `args` are trees of arrays or of `jax.ShapeDtypeStruct`. The body of a loop is listed once.
+    `args` are trees of arrays or of `jax.ShapeDtypeStruct`. The body of a loop is listed once,
+    with its `count`.
 
     >>> import jax, jax.numpy as jnp, coda_jax as coda
     >>> x = w = jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)
@@ -114,8 +118,12 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     forward, _ = _pruned(forward, [True] * count + read[: len(jax.tree.leaves(pullback))])
     kept = zip(_sources(forward, [None] * len(forward.invars)), forward.outvars, strict=True)
     saved = {source: var.aval for source, var in list(kept)[count:] if source is not None}
+    first, second = Inventory(forward), Inventory(backward)
+    sizes = (launch.shape[0] * launch.shape[1] for launch in first.launches + second.launches)
+    least = min(sizes, default=1)
     return Explanation(
-        tuple(_launches(forward)),
-        tuple(_launches(backward)),
+        tuple(first.launches),
+        tuple(second.launches),
         tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in saved.values()),
+        (*first.passes(False, least), *second.passes(True, least)),
     )

@@ -1,47 +1,51 @@
-"""`gemm`: one matrix product with an epilogue, differentiable."""
+"""`gemm`: a matrix product with an epilogue. `elementwise`: the epilogue alone."""
 
+import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from coda_jax import checks
+from coda_jax import checks, results, stream, weights
 from coda_jax.autodiff.direct import call_directly
-from coda_jax.autodiff.stage import Stage, operand_key, stage_p
 from coda_jax.chain import chain
 from coda_jax.ir import graph
 from coda_jax.ir.graph import FLOAT, Kind
-from coda_jax.ir.primitives import node_dtype
 from coda_jax.ir.program import Output, Program
-from coda_jax.ir.trace import Traced, stored, trace
-from coda_jax.operands import Operand, checked, tile
+from coda_jax.ir.trace import trace
+from coda_jax.norm import RMSNorm, checked_gain
+from coda_jax.operands import Operand, as_leaves, tile
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.runtime import implementation as implementations
-from coda_jax.runtime.implementation import Implementation
-from coda_jax.runtime.sharding import Rows, cast_weight, vary_together
+from coda_jax.runtime.implementation import Implementation, Precision
+from coda_jax.runtime.sharding import Rows, vary, vary_together, varying_axes
+from coda_jax.stages.stage import Arguments, Norm, Stage, Term, operand_key
+from coda_jax.stream import Stream
+from coda_jax.weights import WeightLike
 
 
 @chain
 def gemm(
-    x: ArrayLike,
-    w: ArrayLike | tuple[ArrayLike, ArrayLike],
+    x: ArrayLike | Stream,
+    w: WeightLike | tuple[WeightLike, WeightLike],
     epilogue: Callable[..., Any] | None = None,
     *operands: Operand,
+    norm: RMSNorm | None = None,
     group: int | None = None,
     out_dtype: Any = None,
     add_to: ArrayLike | None = None,
     transposed: bool = False,
     recompute: bool = False,
+    save_dtype: DTypeLike | None = None,
+    precision: Precision | None = None,
     implementation: Implementation | None = None,
     config: GemmConfig | None = None,
     name: str | None = None,
 ) -> Any:
-    """Computes `epilogue(x @ w, *operands)` while the product's tile is still on chip.
+    """Computes `epilogue(norm(x) @ w, *operands)` while the product's tile is still on chip.
 
     >>> import jax, jax.numpy as jnp, coda_jax as coda
     >>> x, w, bias = jnp.ones((4, 8), jnp.bfloat16), jnp.ones((8, 16)), jnp.ones(16)
@@ -50,12 +54,13 @@ def gemm(
     ((4, 16), 'bfloat16', [128.0, 128.0, 128.0, 128.0])
 
     Args:
-      x: `[..., K]`. The leading dimensions are the M rows.
+      x: `[..., K]`. The leading dimensions are the M rows. A `Stream` spares the norm a pass.
       w: `[K, N]`, or a pair of such weights, which gives the epilogue two accumulators over the
-        same columns. Weights are cast to the dtype of `x`.
+        same columns. Weights are cast to the dtype of `x`. Each may be `Frozen` or `LowRank`.
       epilogue: A `jax.numpy` function of the float32 `[M, N]` accumulators and then the operands.
         It returns any tree of tiles and of reductions along rows or columns.
       *operands: Arrays with their kinds, such as `coda.per_column(bias)`.
+      norm: An RMSNorm of `x`. It is moved past the product, and is no pass of its own.
       group: Call the epilogue on each run of this many columns, as `[M, group]`. It may then slice
         and reduce along them. A reduction that it returns has one entry for each group.
       out_dtype: The dtype of float32 tile results: one, or a tree like the results. The default is
@@ -64,49 +69,112 @@ def gemm(
       transposed: The weights are stored `[N, K]`.
       recompute: In a chain, do not save this stage's tile results for the next stage's weight
         gradient if the backward epilogue can rebuild them from what it reads anyway.
+      save_dtype: The dtype of the tiles that are saved for the backward. The default is that of
+        `x`. Pass float32 for an epilogue that magnifies its accumulator's rounding.
+      precision: `"fp8"` runs this product, and those of both its gradients, in FP8.
       implementation: `"mosaic"`, `"interpret"`, `"xla"`, `"autodiff"`, or None for the kernel
         wherever it can run.
       config: The forward kernel's tiling, in place of the automatic choice.
       name: What profiles and `jax.checkpoint` policies call this stage, after `coda_`. The default
         is the epilogue's name.
     """
-    x = checks.activation("x", x)
-    weights = _weights(w, x, transposed)
-    columns = checks.columns(weights[0], transposed)
-    _check_options(x, columns, group, implementation, config)
-    if not isinstance(recompute, bool):
-        raise TypeError(f"recompute must be True or False, got {recompute!r}")
-    if not isinstance(name, str | None):
-        raise TypeError(f"name must be a string or None, got {name!r}")
-    name = name or getattr(epilogue, "__name__", "gemm").strip("<>")
+    value = checks.activation("x", stream.value_of(x))
+    ws, columns = _weights(w, value, transposed)
+    implementations.check(implementation, value.dtype)
+    implementations.check_precision(precision, implementation)
+    _check_config(config, implementation)
+    name = _name(name, epilogue, "gemm")
     epilogue = _identity if epilogue is None else epilogue
-    _check_epilogue(epilogue, len(weights), len(operands))
+    _check_epilogue(epilogue, len(ws), len(operands))
     if add_to is not None:
-        add_to = checks.shaped("add_to", add_to, (*x.shape[:-1], columns))
+        add_to = checks.shaped("add_to", add_to, (*value.shape[:-1], columns))
         epilogue, operands = _adding(epilogue), (*operands, tile(add_to))
 
-    layout = Program(name, (), columns, group)
-    leaves, arrays = _operands(operands, x.shape[:-1], layout)
-    leaves = [graph.accumulator(way) for way in range(len(weights))] + leaves
-    traced = trace(epilogue, leaves, math.prod(x.shape[:-1]), columns, group)
-    outputs = _outputs(traced, out_dtype, x.dtype)
+    layout = Program(name, (), columns, _group(group, columns))
+    leaves, arrays = as_leaves(operands, value.shape[:-1], layout)
+    leaves = [graph.accumulator(way) for way in range(len(ws))] + leaves
+    traced = trace(epilogue, leaves, math.prod(value.shape[:-1]), columns, group)
+    outputs = results.outputs(traced, out_dtype, value.dtype)
     if add_to is not None:
         outputs[0] = Output(outputs[0].node, Kind.TILE, add_to.dtype, operand_key(len(arrays) - 1))
+    program = dataclasses.replace(layout, outputs=tuple(outputs))
 
-    program = Program(name, tuple(outputs), columns, group)
     if implementation == "autodiff" and not traced.is_smooth:
         options: Any = {"transposed": transposed, "implementation": implementation, "name": name}
-        accumulators = [gemm(x, one, out_dtype=FLOAT, **options) for one in weights]
-        results = call_directly(epilogue, program, leaves, accumulators, arrays)
+        accumulators = [gemm(x, one, norm=norm, out_dtype=FLOAT, **options) for one in ws]
+        found = call_directly(epilogue, program, value.shape[:-1], leaves, accumulators, arrays)
+        return results.as_returned(found, traced, group)
+
+    deferred = None
+    if norm is not None:
+        gain = checked_gain("norm", norm, value.shape[-1])
+        deferred = Norm(gain, stream.cached_statistic(x), norm.eps)
+    taken = tuple(weights.for_stage(one, precision) for one in ws)
+    axes = varying_axes(jax.tree.leaves((value, taken, arrays, deferred)))
+    value, *arrays = (vary(array, axes) for array in (value, *arrays))
+    stage = Stage(
+        traced,
+        program,
+        Rows.of(jax.typeof(value)),
+        len(ws),
+        value.dtype,
+        transposed,
+        implementation,
+        precision,
+        config,
+        checks.boolean("recompute", recompute),
+        None if save_dtype is None else results.tile_dtype("save_dtype", save_dtype),
+    )
+    found = stage.bind(Arguments((Term(value, taken),), tuple(arrays), deferred))
+    return results.as_returned(found, traced, group)
+
+
+@chain
+def elementwise(
+    fn: Callable[..., Any],
+    *operands: Operand,
+    group: int | None = None,
+    out_dtype: Any = None,
+    implementation: Implementation | None = None,
+    name: str | None = None,
+) -> Any:
+    """Computes `fn(*operands)` as a stage with no GEMM: one pass over memory.
+
+    Use it for tile-local work that cannot be an epilogue, as it needs a whole row's statistic
+    first. In a chain its pullback still runs as an epilogue, of the next stage's backward GEMM.
+
+    >>> import jax.numpy as jnp, coda_jax as coda
+    >>> y, r = jnp.ones((2, 4), jnp.bfloat16), jnp.array([1.0, 2.0])
+    >>> coda.elementwise(lambda y, r: y * r, coda.tile(y), coda.per_row(r))[1].tolist()
+    [2.0, 2.0, 2.0, 2.0]
+
+    Args:
+      fn: A function of the operands, with the limits of an epilogue.
+      *operands: Arrays with their kinds. The first is a `coda.tile`, and gives the shape and the
+        default dtype of the results.
+      group, out_dtype, name: As for `gemm`.
+      implementation: That of the chain's other stages. The pass itself is always XLA's.
+    """
+    first = operands[0] if operands else None
+    if not isinstance(first, Operand) or first.constructor != "tile":
+        raise TypeError("the first operand of elementwise must be a coda.tile")
+    x = checks.activation("operand 0 (coda.tile)", first.array)
+    rows, columns = x.shape[:-1], x.shape[-1]
+    implementations.check_name(implementation)
+    _check_epilogue(fn, 0, len(operands))
+    layout = Program(_name(name, fn, "elementwise"), (), columns, _group(group, columns))
+    leaves, arrays = as_leaves(operands, rows, layout)
+    traced = trace(fn, leaves, math.prod(rows), columns, group)
+    outputs = tuple(results.outputs(traced, out_dtype, x.dtype))
+    program = dataclasses.replace(layout, outputs=outputs)
+    if implementation == "autodiff" and not traced.is_smooth:
+        found = call_directly(fn, program, rows, leaves, [], arrays)
     else:
-        args = vary_together([x, *(cast_weight(w, x.dtype) for w in weights), *arrays])
-        rows = Rows.of(jax.typeof(args[0]))
-        stage = Stage(
-            traced, program, rows, len(weights), transposed, implementation, config, recompute
-        )
-        results = stage_p.bind(*args, stage=stage)
-    shaped = [_as_returned(y, traced, i, group) for i, y in enumerate(results)]
-    return jax.tree.unflatten(traced.tree, shaped)
+        arrays = vary_together(arrays)
+        spread = Rows.of(jax.typeof(arrays[0]))
+        stage = Stage(traced, program, spread, 0, x.dtype, implementation=implementation)
+        found = stage.bind(Arguments((), tuple(arrays)))
+    return results.as_returned(found, traced, group)
 
 
 def _identity(*values: jax.Array) -> Any:
@@ -123,17 +191,26 @@ def _adding(epilogue: Callable[..., Any]) -> Callable[..., Any]:
     return added
 
 
-def _weights(w: Any, x: jax.Array, transposed: bool) -> list[jax.Array]:
+def _weights(
+    w: WeightLike | tuple[WeightLike, WeightLike], x: jax.Array, transposed: bool
+) -> tuple[list[WeightLike], int]:
+    """One weight for each accumulator, and their number of columns."""
     if not isinstance(w, tuple | list):
-        return [checks.weight("w", w, x, transposed)]
-    weights = [checks.weight(f"w[{i}]", one, x, transposed) for i, one in enumerate(w)]
-    if len(weights) != 2 or weights[0].shape != weights[1].shape:
-        shapes = [one.shape for one in weights]
+        return [w], weights.columns("w", w, x, transposed)
+    counts = [weights.columns(f"w[{i}]", one, x, transposed) for i, one in enumerate(w)]
+    if len(counts) != 2 or counts[0] != counts[1]:
+        shapes = [(x.shape[-1], count)[:: -1 if transposed else 1] for count in counts]
         raise ValueError(f"w must be one weight or a pair of one shape, got shapes {shapes}")
-    return weights
+    return list(w), counts[0]
 
 
-def _check_epilogue(epilogue: Any, ways: int, operands: int) -> None:
+def _name(name: str | None, fn: object, default: str) -> str:
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string or None, got {name!r}")
+    return name or getattr(fn, "__name__", default).strip("<>")
+
+
+def _check_epilogue(epilogue: Callable[..., Any], ways: int, operands: int) -> None:
     if not callable(epilogue):
         raise TypeError(f"epilogue must be a function, got {type(epilogue).__name__}")
     try:
@@ -147,83 +224,18 @@ def _check_epilogue(epilogue: Any, ways: int, operands: int) -> None:
         ) from None
 
 
-def _check_options(
-    x: jax.Array, columns: int, group: Any, implementation: Any, config: Any
-) -> None:
-    implementations.check(implementation, x.dtype)
+def _group(group: int | None, columns: int) -> int | None:
     if group is not None and not (isinstance(group, int) and group > 1 and columns % group == 0):
         raise ValueError(
             f"group must be an integer above 1 that divides N = {columns}, got {group}"
         )
+    return group
+
+
+def _check_config(config: GemmConfig | None, implementation: Implementation | None) -> None:
     if config is not None and not isinstance(config, GemmConfig):
         raise TypeError(f"config must be a coda.GemmConfig, got {type(config).__name__}")
     if config is not None and implementation not in ("mosaic", "interpret"):
         raise ValueError(
             f'config needs implementation="mosaic" or "interpret", got {implementation}'
         )
-
-
-def _operands(
-    operands: Sequence[Operand], rows: tuple[int, ...], layout: Program
-) -> tuple[list[graph.Node], list[jax.Array]]:
-    leaves: list[graph.Node] = []
-    arrays: list[jax.Array] = []
-    for i, operand in enumerate(operands):
-        if not isinstance(operand, Operand):
-            raise TypeError(
-                f"operand {i} must declare its kind: wrap it in coda.tile, coda.per_row, "
-                f"coda.per_column or coda.scalar. Got {type(operand).__name__}"
-            )
-        label = f"operand {i} (coda.{operand.constructor})"
-        if operand.kind == Kind.TABLE and layout.group is None:
-            raise ValueError(f"{label} needs a column group: pass group=head_size")
-        if operand.constructor == "column_index":
-            leaves.append(graph.column_index())
-            continue
-        array = checked(operand, label, rows, layout.trailing_shape(operand.kind))
-        leaves.append(
-            graph.operand(operand_key(len(arrays)), operand.kind, node_dtype(array.dtype))
-        )
-        arrays.append(array)
-    return leaves, arrays
-
-
-def _is_tile_float(dtype: Any) -> bool:
-    try:
-        return jnp.dtype(dtype) in (*implementations.KERNEL_DTYPES, FLOAT)
-    except TypeError:
-        return False
-
-
-def _outputs(traced: Traced, out_dtype: Any, default: np.dtype) -> list[Output]:
-    numbers = jax.tree.unflatten(traced.tree, range(len(traced.nodes)))
-    try:
-        asked = jax.tree.broadcast(out_dtype, numbers, is_leaf=lambda leaf: leaf is None)
-    except ValueError:
-        raise ValueError(
-            f"out_dtype must be one dtype or a tree like {traced.tree}, got {out_dtype}"
-        ) from None
-
-    outputs = []
-    for i, wish in enumerate(traced.tree.flatten_up_to(asked)):
-        dtype, kind = jax.dtypes.canonicalize_dtype(traced.dtype(i)), traced.kinds[i]
-        if wish is not None and not _is_tile_float(wish):
-            raise TypeError(f"out_dtype must be bfloat16, float16 or float32, got {wish}")
-        if kind == Kind.TILE and dtype.itemsize >= 4 and traced.nodes[i].dtype == FLOAT:
-            dtype = jnp.dtype(default if wish is None else wish)
-        elif kind == Kind.TILE and wish is not None and jnp.dtype(wish) != dtype:
-            raise ValueError(f"out_dtype is {wish}, but the epilogue casts result {i} to {dtype}")
-        elif kind == Kind.TILE and dtype not in (*implementations.KERNEL_DTYPES, graph.INT):
-            raise TypeError(f"a tile result must be a 16- or 32-bit float or int32, got {dtype}")
-        outputs.append(Output(stored(traced.nodes[i], dtype), kind, dtype))
-    return outputs
-
-
-def _as_returned(y: jax.Array, traced: Traced, i: int, group: int | None) -> jax.Array:
-    """Gives a reduction back the dimensions of size 1 that the epilogue kept."""
-    roles = traced.results[i].roles
-    if group or all(roles):
-        return y
-    if Kind.ROW in roles:
-        return y[..., None]
-    return y.reshape([-1 if role else 1 for role in roles])

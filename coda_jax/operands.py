@@ -2,12 +2,17 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from coda_jax.ir.graph import Kind
+from coda_jax.ir import graph
+from coda_jax.ir.graph import Kind, Node
+from coda_jax.ir.primitives import node_dtype
+from coda_jax.ir.program import Program
+from coda_jax.stages.stage import operand_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +21,7 @@ class Operand:
 
     constructor: str
     kind: Kind
-    array: Any = None
+    array: ArrayLike | None = None
 
 
 def tile(array: ArrayLike) -> Operand:
@@ -54,7 +59,34 @@ def column_index() -> Operand:
     return Operand("column_index", Kind.PER_COLUMN)
 
 
-def checked(operand: Operand, label: str, rows: tuple[int, ...], trailing: tuple[int, ...]) -> Any:
+def as_leaves(
+    operands: Sequence[Operand], rows: tuple[int, ...], layout: Program
+) -> tuple[list[Node], list[jax.Array]]:
+    """A graph's leaf for each operand, and the arrays of those that have one."""
+    leaves: list[Node] = []
+    arrays: list[jax.Array] = []
+    for i, operand in enumerate(operands):
+        if not isinstance(operand, Operand):
+            raise TypeError(
+                f"operand {i} must declare its kind: wrap it in coda.tile, coda.per_row, "
+                f"coda.per_column or coda.scalar. Got {type(operand).__name__}"
+            )
+        label = f"operand {i} (coda.{operand.constructor})"
+        if operand.kind == Kind.TABLE and layout.group is None:
+            raise ValueError(f"{label} needs a column group: pass group=head_size")
+        if operand.constructor == "column_index":
+            leaves.append(graph.column_index())
+            continue
+        array = _checked(operand, label, rows, layout.trailing_shape(operand.kind))
+        key = operand_key(len(arrays))
+        leaves.append(graph.operand(key, operand.kind, node_dtype(array.dtype)))
+        arrays.append(array)
+    return leaves, arrays
+
+
+def _checked(
+    operand: Operand, label: str, rows: tuple[int, ...], trailing: tuple[int, ...]
+) -> jax.Array:
     """The operand's array in its plain shape: `rows` if it has rows, then `trailing`."""
     if operand.constructor == "row_index":
         return jnp.arange(math.prod(rows), dtype=jnp.int32).reshape(rows)

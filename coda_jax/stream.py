@@ -1,22 +1,12 @@
 """The residual stream, with the row statistic that the next norm will need."""
 
-import math
-from typing import Any
-
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from coda_jax import checks, epilogues
-from coda_jax.autodiff.stage import Statistic, operand_key, statistic_p
-from coda_jax.ir import graph
-from coda_jax.ir.graph import Kind
-from coda_jax.ir.trace import trace
-
-
-def _mean_square(x: jax.Array) -> jax.Array:
-    return jnp.mean(jnp.square(x.astype(jnp.float32)), axis=-1)
+from coda_jax import checks
+from coda_jax.chain import is_recording
+from coda_jax.stages import statistic
 
 
 @jax.tree_util.register_pytree_node_class
@@ -29,28 +19,37 @@ class Stream:
 
     >>> import jax.numpy as jnp, coda_jax as coda
     >>> stream = coda.Stream(jnp.ones((2, 4)))
-    >>> coda.Stream(2 * stream.value).value.shape
-    (2, 4)
+    >>> coda.Stream(2 * stream.value).mean_square.tolist()
+    [4.0, 4.0]
     """
 
     __slots__ = ("_cached", "_value")
 
     def __init__(self, value: ArrayLike) -> None:
         self._value = checks.activation("value", value)
-        self._cached = lax.stop_gradient(_mean_square(self._value))
+        self._cached = lax.stop_gradient(statistic.mean_square(self._value))
 
     @property
     def value(self) -> jax.Array:
         return self._value
 
+    @property
+    def mean_square(self) -> jax.Array:
+        """The float32 mean of `value ** 2` along the last axis, from the cache.
+
+        It is differentiated as that function of `value`. In a chain its pullback joins a GEMM.
+        """
+        read = statistic.statistic_p.bind if is_recording() else statistic.from_cache
+        return read(self._value, self._cached)
+
     def __repr__(self) -> str:
         return f"Stream({self._value!r})"
 
-    def tree_flatten(self) -> tuple[tuple[Any, Any], None]:
+    def tree_flatten(self) -> tuple[tuple[jax.Array, jax.Array], None]:
         return (self._value, self._cached), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, leaves: tuple[Any, Any]) -> "Stream":
+    def tree_unflatten(cls, _: None, leaves: tuple[jax.Array, jax.Array]) -> "Stream":
         stream = object.__new__(cls)
         stream._value, stream._cached = leaves
         return stream
@@ -61,11 +60,10 @@ def with_statistic(value: jax.Array, mean_square: jax.Array) -> Stream:
     return Stream.tree_unflatten(None, (value, lax.stop_gradient(mean_square)))
 
 
-def mean_square(stream: Stream, fused: bool) -> jax.Array:
-    """The statistic as a function of the value. If `fused`, this must be called in a chain."""
-    x = stream.value
-    if not fused:
-        return _mean_square(x)
-    leaf = graph.operand(operand_key(0), Kind.TILE)
-    traced = trace(epilogues.mean_square, [leaf], math.prod(x.shape[:-1]), x.shape[-1], None)
-    return statistic_p.bind(x, stream._cached, statistic=Statistic(traced))
+def value_of(x: ArrayLike | Stream) -> ArrayLike:
+    return x.value if isinstance(x, Stream) else x
+
+
+def cached_statistic(x: ArrayLike | Stream) -> jax.Array | None:
+    """A stream's mean square with no gradient, or None for a plain array."""
+    return x._cached if isinstance(x, Stream) else None

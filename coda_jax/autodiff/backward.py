@@ -1,50 +1,58 @@
-"""Pulls cotangents back through a chain, hosting each pullback on the next stage's GEMM."""
+"""Walks a plan in reverse, and runs each stage's pullback as the epilogue of the next one's GEMM.
 
-import collections
+`docs/algebra.md` follows a two-stage MLP through this file, with shapes.
+"""
+
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.extend import core
+from jax.core import ShapedArray
+from jax.extend.core import Var
 
+from coda_jax.autodiff import bounds, factors
 from coda_jax.autodiff.cotangents import Cotangent, Pending, Through, run_on
 from coda_jax.autodiff.derive import cotangent
-from coda_jax.autodiff.forward import Record
-from coda_jax.autodiff.stage import Stage, stage_p, statistic_p
+from coda_jax.autodiff.factors import Detached
+from coda_jax.autodiff.gradients import Gradients, Use, scales_for
+from coda_jax.autodiff.tape import Saved, Tape
 from coda_jax.ir import graph
-from coda_jax.ir.graph import Kind
+from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.program import Output
-from coda_jax.runtime.arrays import Product
-from coda_jax.runtime.sharding import Rows, vary
-
-Cotangents = collections.defaultdict[Any, Cotangent]
-
-
-def weight_gradient(x: jax.Array, d_acc: jax.Array, weight: Any, transposed: bool) -> jax.Array:
-    """`x.T @ d_acc`, typed like `weight`. It has no epilogue, so it is left to cuBLAS."""
-    rows = tuple(range(x.ndim - 1))
-    # XLA would join the products that share `x` into one, at the price of copying each `d_acc`.
-    x, d_acc = lax.optimization_barrier((x, d_acc))
-    sharding = weight.sharding if weight.sharding.mesh.explicit_axes else None
-    return lax.dot_general(
-        *((d_acc, x) if transposed else (x, d_acc)),
-        ((rows, rows), ((), ())),
-        preferred_element_type=weight.dtype,
-        out_sharding=sharding,
-    )
+from coda_jax.runtime.product import FP8, LAST, Factor
+from coda_jax.runtime.sharding import vary, whole
+from coda_jax.stages.plan import Gain, Plan, Step, View
+from coda_jax.stages.precision import largest
+from coda_jax.stages.stage import Arguments, Stage
+from coda_jax.stages.statistic import Statistic
 
 
-def gathered_late(rows: Rows, d_acc: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Ties a weight to its cotangent, or XLA would keep the forward's gathered copy alive."""
-    return lax.optimization_barrier((d_acc, weight)) if rows.axes else (d_acc, weight)
+def backward(plan: Plan, tape: Tape, seeds: Sequence[jax.Array | None]) -> list[jax.Array | None]:
+    """The cotangents of the plan's inputs, from those of its results. None stands for zero."""
+    gradients = Gradients()
+    for var, seed in zip(plan.outputs, seeds, strict=True):
+        if seed is not None and var in tape.active:
+            gradients.of[var].arrays.append(seed)
+
+    for step, record in reversed(list(zip(plan.steps, tape.records, strict=True))):
+        gradients.cast_for(step.outputs)
+        if record is None or not any(var in gradients.of for var in step.outputs):
+            continue
+        if isinstance(step.op, Stage):
+            _StageBackward(step.op, step, record, tape.active, gradients).run()
+        elif isinstance(step.op, Statistic):
+            seed = gradients.of[step.outputs[0]].array(step.outputs[0].aval)
+            gradients.of[step.args[0]].add_statistic(Through(step.op, record, seed))
+        else:
+            _ordinary(step, *record, tape.active, gradients.of)
+    gradients.cast_for(plan.inputs)
+    return [gradients.of[v].array(v.aval) if v in gradients.of else None for v in plan.inputs]
 
 
-def _zeros(aval: Any) -> Any:
+def _zeros(aval: ShapedArray) -> jax.Array | np.ndarray:
     if not jnp.issubdtype(aval.dtype, jnp.inexact):
         return np.zeros(aval.shape, jax.dtypes.float0)
     sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
@@ -52,99 +60,148 @@ def _zeros(aval: Any) -> Any:
     return vary(zeros, aval.manual_axis_type.varying)
 
 
-def _typed(x: jax.Array, aval: Any) -> jax.Array:
-    return jax.reshard(x, aval.sharding) if aval.sharding.mesh.explicit_axes else x
+def _ordinary(
+    step: Step,
+    pullback: Callable[..., Sequence[jax.Array]],
+    gain: jax.Array | None,
+    active: frozenset[Var],
+    cotangents: dict[Var, Cotangent],
+) -> None:
+    """Pulls back ordinary code. A view, or a fixed `gain`, passes on what has not run yet."""
+    seeds = {var: cotangents[var] for var in step.outputs if var in cotangents}
+    if isinstance(step.op, View):
+        (seed,), source = seeds.values(), cotangents[step.args[0]]
+        source.products += seed.products
+        source.waiting += seed.waiting
+        for term in seed.statistics:
+            source.add_statistic(term)
+        seeds = {step.outputs[0]: Cotangent(seed.arrays)} if seed.arrays else {}
+    elif isinstance(step.op, Gain) and gain is not None:
+        # Only stages read this result, so its cotangent holds products alone.
+        (seed,), columns = seeds.values(), (step.args[1], whole(gain).astype(FLOAT))
+        cotangents[step.args[0]].products += [p._replace(gain=columns) for p in seed.products]
+        seeds = {}
+    if seeds:
+        arrays = [seeds[v].array(v.aval) if v in seeds else _zeros(v.aval) for v in step.outputs]
+        for var, array in zip(
+            filter(active.__contains__, step.args), pullback(arrays), strict=True
+        ):
+            cotangents[var].arrays.append(array)
 
 
-def _array(pending: Cotangent, aval: Any) -> jax.Array:
-    typed = dataclasses.replace(pending, arrays=[_typed(x, aval) for x in pending.arrays])
-    return _typed(typed.array(aval), aval)
+class _StageBackward:
+    """One stage's backward launch: what it stores, and who receives each result."""
 
+    def __init__(
+        self, stage: Stage, step: Step, saved: Saved, active: frozenset[Var], gradients: Gradients
+    ) -> None:
+        self.stage, self.saved, self.active, self.gradients = stage, saved, active, gradients
+        self.args: Arguments[Var] = step.args
+        self.results = step.outputs
+        self.seeds = {i: gradients.of[v] for i, v in enumerate(step.outputs) if v in gradients.of}
+        self.operands = dict(saved.values)
+        self.detached = Detached.of(stage)
+        self.stores: list[Output] = []
+        self.receivers: list[Callable[[Mapping[Output, jax.Array]], None]] = []
 
-def _ordinary(eqn: Any, record: Record, cotangents: Cotangents) -> None:
-    seeds = [
-        _array(cotangents[v], v.aval) if v in cotangents else _zeros(v.aval) for v in eqn.outvars
-    ]
-    active = [atom for atom, is_active in zip(eqn.invars, record.active, strict=True) if is_active]
-    for var, array in zip(active, record.saved(seeds), strict=True):
-        cotangents[var].arrays.append(array)
-
-
-def _stage(eqn: Any, record: Record, cotangents: Cotangents) -> None:
-    stage: Stage = eqn.params["stage"]
-    pullback, traced, saved = record.pullback, stage.traced, record.saved
-    assert pullback is not None
-    x, weights, operands = stage.split(eqn.invars)
-    x_active, weights_active, _ = stage.split(record.active)
-
-    # The backward epilogue, with each result's cotangent written out as its sum.
-    seeded = {i: cotangents[var] for i, var in enumerate(eqn.outvars) if var in cotangents}
-    tiles = [seed for i, seed in seeded.items() if traced.kinds[i] == Kind.TILE and seed.products]
-    host = tiles[0].host() if tiles and pullback.is_tile_local else []
-    sums, arrays = {}, {key: saved[key] for key in pullback.needs}
-    for i, seed in seeded.items():
-        aval, leaf = eqn.outvars[i].aval, cotangent(traced, i)
-        if leaf.kind != Kind.TILE:
-            seed = Cotangent([_array(seed, aval)])
-        sums[leaf], more = seed.expression(aval, leaf.kind, leaf.params[0], host)
-        arrays |= more
-    nodes = graph.substitute(pullback.cotangents(list(seeded)), sums)
-
-    leaves = [traced.inputs[i].node for i in pullback.wanted]
-    owners = [x if leaf.op == "accumulator" else operands[leaf.params[0]] for leaf in leaves]
-    outputs = [
-        Output(node, leaf.kind, owner.aval.dtype)
-        for node, leaf, owner in zip(nodes, leaves, owners, strict=True)
-    ]
-    waiting = {i: seed.waiting for i, seed in seeded.items() if seed.waiting}
-    outputs += [stage.program.outputs[i]._replace(node=pullback.rebuilt(i)) for i in waiting]  # type: ignore[arg-type]
-    name = f"{stage.program.name}_backward"
-    program = dataclasses.replace(stage.program, name=name, outputs=tuple(outputs))
-    results = run_on(host, program, stage.rows, arrays)
-
-    for callbacks, primal in zip(waiting.values(), results[len(leaves) :], strict=True):
-        for callback in callbacks:
-            callback(primal)
-
-    def add_weight_gradient(weight: Any, d_acc: jax.Array, primal: jax.Array) -> None:
-        gradient = weight_gradient(primal, d_acc, weight.aval, stage.transposed)
-        cotangents[weight].arrays.append(gradient)
-
-    for leaf, owner, result in zip(leaves, owners, results, strict=False):
-        if leaf.op == "operand":
-            cotangents[owner].arrays.append(result)
-            continue
-        (way,) = leaf.params
-        if x_active:
-            d_acc, weight = gathered_late(stage.rows, result, saved["weights"][way])
-            cotangents[x].products.append(Pending(Product(d_acc, (weight,)), stage))
-        if weights_active[way] and "x" in saved:
-            add_weight_gradient(weights[way], result, saved["x"])
-        elif weights_active[way]:
-            cotangents[x].waiting.append(
-                functools.partial(add_weight_gradient, weights[way], result)
-            )
-
-
-def backward(
-    jaxpr: Any, records: Sequence[Record | None], seeds: Sequence[jax.Array | None]
-) -> list[jax.Array | None]:
-    """The cotangents of the jaxpr's inputs; None stands for zero, here and in `seeds`."""
-    cotangents: Cotangents = collections.defaultdict(Cotangent)
-    for atom, seed in zip(jaxpr.outvars, seeds, strict=True):
-        is_variable = not isinstance(atom, core.Literal)
-        if seed is not None and is_variable and jnp.issubdtype(atom.aval.dtype, jnp.inexact):
-            cotangents[atom].arrays.append(seed)
-
-    for eqn, record in reversed(list(zip(jaxpr.eqns, records, strict=True))):
-        if record is None or not any(var in cotangents for var in eqn.outvars):
-            continue
-        if eqn.primitive is stage_p:
-            _stage(eqn, record, cotangents)
-        elif eqn.primitive is statistic_p:
-            seed = _array(cotangents[eqn.outvars[0]], eqn.outvars[0].aval)
-            term = Through(eqn.params["statistic"], record.saved, seed)
-            cotangents[eqn.invars[0]].add_statistic(term)
+    def run(self) -> None:
+        host, cotangents = self._epilogue()
+        for i, seed in self.seeds.items():
+            if seed.waiting:
+                self._rebuild(i, seed.waiting)
+        d_accs = {leaf.params[0]: n for leaf, n in cotangents.items() if leaf.op == "accumulator"}
+        if self.detached:
+            d_accs = {way: self.detached.without(node) for way, node in d_accs.items()}
+        uses = self._uses(list(d_accs))
+        if tops := bounds.tops(list(d_accs.values()), host, self.operands, self.stage):
+            self._store_in_fp8(list(d_accs.values()), [use for (use,) in uses], tops)
         else:
-            _ordinary(eqn, record, cotangents)
-    return [_array(cotangents[v], v.aval) if v in cotangents else None for v in jaxpr.invars]
+            for node, readers in zip(d_accs.values(), uses, strict=True):
+                self._store_accumulator(node, readers)
+        for leaf, node in cotangents.items():
+            if leaf.op == "operand":
+                self._store_operand(self.args.named_operands[leaf.params[0]], leaf.kind, node)
+
+        name = f"{self.stage.program.name}_backward"
+        program = dataclasses.replace(self.stage.program, name=name, outputs=tuple(self.stores))
+        arrays = run_on(host, program, self.stage.rows, self.operands)
+        for receive in self.receivers:
+            receive(dict(zip(self.stores, arrays, strict=True)))
+
+    def _epilogue(self) -> tuple[list[Pending], dict[Node, Node]]:
+        """The products that the launch will run, and each wanted input's cotangent after them."""
+        pullback, traced = self.saved.pullback, self.stage.traced
+        tiles = [s for i, s in self.seeds.items() if traced.kinds[i] == Kind.TILE and s.products]
+        host = tiles[0].host() if tiles and pullback.is_tile_local else []
+        sums = {}
+        for i, seed in self.seeds.items():
+            aval, leaf = self.results[i].aval, cotangent(traced, i)
+            if leaf.kind != Kind.TILE:
+                seed = Cotangent([seed.array(aval)])
+            sums[leaf], arrays = seed.expression(aval, leaf.kind, leaf.params[0], host)
+            self.operands |= arrays
+        nodes = graph.substitute(pullback.cotangents(list(self.seeds)), sums)
+        leaves = [traced.inputs[i].node for i in pullback.wanted]
+        return host, dict(zip(leaves, nodes, strict=True))
+
+    def _uses(self, ways: Sequence[int]) -> list[list[Use]]:
+        """For each of the accumulators `ways`, the product of each term."""
+        stage, saved, r, identity = self.stage, self.saved, None, None
+        if self.detached and ways:
+            r = self.detached.array(stage, self.operands)
+            identity = self.detached.identity(self.args.named_operands)
+
+        def use(i: int, way: int) -> Use:
+            term, weights = self.args.terms[i], saved.weights[i]
+            w = term.weights[way].array if term.weights[way].array in self.active else None
+            kept = saved.xs[i], weights[way] if weights else None
+            return Use(stage, factors.is_fp8(term), term.x, w, *kept, r, identity)
+
+        found = [[use(i, way) for i in range(len(self.args.terms))] for way in ways]
+        return [[use for use in uses if use.w or use.saved_w] for uses in found]
+
+    def _store(self, outputs: Sequence[Output | None], receive: Callable[..., None]) -> None:
+        """Has the launch store `outputs`, and then hands their arrays to `receive`."""
+        self.stores += [out for out in outputs if out is not None]
+        self.receivers.append(lambda arrays: receive(*(out and arrays[out] for out in outputs)))
+
+    def _rebuild(self, result: int, waiting: Sequence[Callable[[jax.Array], None]]) -> None:
+        node = self.saved.pullback.rebuilt(result)
+        assert node is not None
+        for callback in waiting:
+            self._store([self.stage.program.outputs[result]._replace(node=node)], callback)
+
+    def _store_operand(self, var: Var, kind: Kind, node: Node) -> None:
+        self._store([Output(node, kind, var.aval.dtype)], self.gradients.of[var].arrays.append)
+
+    def _store_accumulator(self, node: Node, uses: Sequence[Use]) -> None:
+        d_acc, top = Output(node, Kind.TILE, self.stage.dtype), largest(node)
+        for use in uses:
+            if use.is_fp8:
+                receive = functools.partial(self.gradients.add_for_fp8, use)
+                self._store([d_acc, Output(top, Kind.SCALAR, FLOAT)], receive)
+            else:
+                self._store([d_acc], functools.partial(self.gradients.add, use))
+
+    def _store_in_fp8(
+        self, nodes: Sequence[Node], uses: Sequence[Use], tops: Sequence[jax.Array]
+    ) -> None:
+        """With their `tops` known beforehand, the cotangents need no pass of their own."""
+        joint, origin = object(), "the gradient's bound, derived from the epilogue"
+
+        def receive(use: Use, scale: jax.Array, *copies: jax.Array | None) -> None:
+            for_x, for_w = (None if c is None else Factor(c, LAST, scale, origin) for c in copies)
+            self.gradients.add_factors(use, for_x, for_w, joint)
+
+        for i, (node, use, scale) in enumerate(
+            zip(nodes, uses, scales_for(uses, tops), strict=True)
+        ):
+            self.operands[key := f"multiplier{i}"] = 1 / scale
+            plain = Output(
+                graph.apply("mul", node, graph.operand(key, Kind.SCALAR)), Kind.TILE, FP8
+            )
+            copies = [
+                plain if use.saved_w else None,
+                plain._replace(transposed=True) if use.w else None,
+            ]
+            self._store(copies, functools.partial(receive, use, scale))

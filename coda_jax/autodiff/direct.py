@@ -9,22 +9,22 @@ from typing import Any
 
 import jax
 
-from coda_jax.autodiff.stage import operand_key
 from coda_jax.ir import graph
 from coda_jax.ir.graph import Kind, Node
 from coda_jax.ir.program import Program
 from coda_jax.runtime.arrays import Evaluator
+from coda_jax.stages.stage import operand_key
 
 
 def call_directly(
     epilogue: Callable[..., Any],
     program: Program,
+    rows: tuple[int, ...],
     leaves: Sequence[Node],
     accumulators: Sequence[jax.Array],
     operands: Sequence[jax.Array],
 ) -> list[jax.Array]:
     """The program's outputs, from one call of `epilogue` mapped over the column groups."""
-    rows = accumulators[0].shape[:-1]
     named = {operand_key(i): array for i, array in enumerate(operands)}
     evaluator = Evaluator(program, math.prod(rows), named, ())
     for way, accumulator in enumerate(accumulators):

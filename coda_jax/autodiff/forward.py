@@ -1,143 +1,203 @@
-"""Runs a chain's jaxpr forward, and keeps what its backward will read."""
+"""Runs a plan forward, and keeps what its backward will read."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend import core, source_info_util
+from jax.extend import source_info_util
+from jax.extend.core import Var
 
+from coda_jax.autodiff import bounds, factors
+from coda_jax.autodiff.factors import Detached
 from coda_jax.autodiff.pullback import Pullback
 from coda_jax.autodiff.saving import result_key
-from coda_jax.autodiff.stage import Stage, stage_p, statistic_p
+from coda_jax.autodiff.tape import Saved, Tape
 from coda_jax.ir.graph import Kind
+from coda_jax.runtime import dispatch, fp8
+from coda_jax.runtime.product import FIRST, Factor, Pair
 from coda_jax.runtime.sharding import left_sharded
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class Record:
-    """What one equation leaves for the backward.
-
-    Attributes:
-      saved: Arrays by name; for ordinary JAX code, its `jax.vjp` function.
-      active: Which of the equation's inputs need a cotangent.
-    """
-
-    saved: Any
-    active: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
-    pullback: Pullback | None = dataclasses.field(default=None, metadata={"static": True})
-
-
-def _evaluate(eqn: Any, args: Sequence[Any]) -> list[Any]:
-    """Runs one ordinary equation."""
-    invars = [core.Var(atom.aval) for atom in eqn.invars]
-    outvars = [core.Var(var.aval) for var in eqn.outvars]
-    single = eqn.replace(invars=invars, outvars=outvars)
-    info = core.DebugInfo("chain", eqn.primitive.name, None, None)
-    return jax.core.eval_jaxpr(
-        core.Jaxpr([], invars, outvars, [single], eqn.effects, info), [], *args
-    )
-
-
-def _ordinary(eqn: Any, args: Sequence[Any], active: tuple[bool, ...]) -> tuple[list, Record]:
-    def of_active(*values: jax.Array) -> list[Any]:
-        remaining = iter(values)
-        return _evaluate(
-            eqn, [next(remaining) if a else x for x, a in zip(args, active, strict=True)]
-        )
-
-    results, pullback = jax.vjp(of_active, *(x for x, a in zip(args, active, strict=True) if a))
-    return results, Record(pullback, active)
-
-
-def _stage(
-    stage: Stage, args: Sequence[Any], active: tuple[bool, ...], keep_x: bool
-) -> tuple[list, Record]:
-    x, weights, operands = stage.split(args)
-    x_active, weights_active, operands_active = stage.split(active)
-    accumulators = [way for way in range(stage.ways) if x_active or weights_active[way]]
-    leaves = [value.node for value in stage.traced.inputs]
-    wanted = accumulators + [
-        i
-        for i, leaf in enumerate(leaves)
-        if leaf.op == "operand" and operands_active[leaf.params[0]]
-    ]
-    pullback = Pullback.plan(stage, wanted, x.dtype)
-
-    values = stage.run(args, list(pullback.extra.values()))
-    values = [checkpoint_name(value, f"coda_{stage.program.name}") for value in values]
-    results = values[: len(stage.program.outputs)]
-    available = operands | {result_key(i): result for i, result in enumerate(results)}
-    available |= dict(zip(pullback.extra, values[len(results) :], strict=True))
-    saved = {key: available[key] for key in pullback.needs}
-    if x_active:
-        saved["weights"] = weights
-    if any(weights_active) and keep_x:
-        saved["x"] = x
-    return results, Record(saved, active, pullback)
-
-
-def _hold_back_weights(stages: Sequence[Any], values: dict[Any, Any]) -> None:
-    """Ties a chain's weights to its first input, or XLA would gather every layer's at the start."""
-    weights = [w for eqn in stages for w in eqn.params["stage"].split(eqn.invars)[1]]
-    atoms = [atom for atom in (stages[0].invars[0], *weights) if not isinstance(atom, core.Literal)]
-    tied = [var for var in dict.fromkeys(atoms) if var in values]
-    held = jax.lax.optimization_barrier([values[var] for var in tied])
-    values.update(zip(tied, map(left_sharded, held), strict=True))
+from coda_jax.stages import statistic
+from coda_jax.stages.plan import Gain, Plain, Plan, Quantise, Step, View
+from coda_jax.stages.stage import Arguments, Stage, Term
 
 
 def forward(
-    jaxpr: Any, inputs: Sequence[Any], perturbed: Sequence[bool]
-) -> tuple[list[Any], list[Record | None]]:
-    """The jaxpr's results, and a record for each equation that a perturbed input reaches."""
-    values = dict(zip(jaxpr.invars, inputs, strict=True))
-    reached = {
-        var for var, is_perturbed in zip(jaxpr.invars, perturbed, strict=True) if is_perturbed
-    }
-    computed: set[Any] = set()  # Values that depend on a stage.
-    rebuildable: set[Any] = set()
+    plan: Plan, inputs: Sequence[jax.Array], perturbed: Sequence[bool]
+) -> tuple[list[jax.Array], Tape]:
+    """The plan's results, and what the gradients of the `perturbed` inputs need."""
+    state = _Forward(plan, inputs, _active(plan, perturbed))
+    first = next((step for step in plan.steps if isinstance(step.op, Stage)), None)
+    records = []
+    for step in plan.steps:
+        if step is first and plan.stages[0][0].rows.axes:
+            state.hold_back_weights(step.inputs[0])
+        records.append(state.run(step))
+    return [state.values[var] for var in plan.outputs], Tape(state.active, records)
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
 
-    def among(atom: Any, variables: set[Any]) -> bool:
-        return not isinstance(atom, core.Literal) and atom in variables
+def _active(plan: Plan, perturbed: Sequence[bool]) -> frozenset[Var]:
+    """The values that need a cotangent."""
+    active = {var for var, is_perturbed in zip(plan.inputs, perturbed, strict=True) if is_perturbed}
+    for step in plan.steps:
+        inputs, outputs = step.inputs, step.outputs
+        match step.op:
+            case Quantise() | Plain(is_differentiable=False):
+                continue
+            case statistic.Statistic():
+                inputs = inputs[:1]
+            case Stage(program=program):
+                outputs = outputs[: len(program.outputs)]
+        if not active.isdisjoint(inputs):
+            active.update(var for var in outputs if jnp.issubdtype(var.aval.dtype, jnp.inexact))
+    return frozenset(active)
 
-    records: list[Record | None] = []
-    stages = [eqn for eqn in jaxpr.eqns if eqn.primitive is stage_p]
-    for eqn in jaxpr.eqns:
-        if stages and eqn is stages[0] and eqn.params["stage"].rows.axes:
-            _hold_back_weights(stages, values)
-        args, record = [read(atom) for atom in eqn.invars], None
-        active = tuple(among(atom, reached) for atom in eqn.invars)
-        floats = [var for var in eqn.outvars if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
-        is_active = any(active) and bool(floats) and eqn.primitive.name != "stop_gradient"
-        if eqn.primitive is statistic_p:
-            results, record = [args[1]], Record(args[0], active) if active[0] else None
-        elif eqn.primitive is stage_p:
-            stage = eqn.params["stage"]
-            x, weights, _ = stage.split(eqn.invars)
-            keep_x = not among(x, rebuildable) or any(among(w, computed) for w in weights)
-            with source_info_util.extend_name_stack(str(eqn.source_info.name_stack) or "coda"):
-                if is_active:
-                    results, record = _stage(stage, args, active, keep_x)
-                else:
-                    results = stage.run(args)
-            if record and record.pullback and stage.recompute:
-                outputs = zip(eqn.outvars, stage.program.outputs, strict=True)
-                for i, (var, out) in enumerate(outputs):
-                    if out.kind == Kind.TILE and record.pullback.rebuilt(i):
-                        rebuildable.add(var)
-        elif is_active:
-            results, record = _ordinary(eqn, args, active)
-        else:
-            results = _evaluate(eqn, args)
-        values.update(zip(eqn.outvars, results, strict=True))
-        reached.update(floats if record else ())
-        if eqn.primitive is stage_p or any(among(atom, computed) for atom in eqn.invars):
-            computed.update(eqn.outvars)
-        records.append(record)
-    return [read(atom) for atom in jaxpr.outvars], records
+
+class _Forward:
+    """The values so far.
+
+    Attributes:
+      rebuildable: Results that the backward computes again, so that nobody need save them.
+      quantised: The FP8 copies of each input, which all the stages that read it share.
+    """
+
+    def __init__(self, plan: Plan, inputs: Sequence[jax.Array], active: frozenset[Var]) -> None:
+        self.plan, self.active, self.late = plan, active, plan.after_stages()
+        self.values = dict(zip(plan.inputs, inputs, strict=True))
+        self.rebuildable: set[Var] = set()
+        self.quantised: dict[Hashable, tuple[Factor | None, Factor | None]] = {}
+        self.terms = [term for _, args in plan.stages for term in args.terms]
+        sources = plan.sources()
+        self.multiplied = {sources.get(term.x, term.x) for term in self.terms}
+
+    def run(self, step: Step) -> Any:
+        """Computes the step's results. Returns its record, or None if it needs no backward."""
+        args, record = jax.tree.map(self.values.__getitem__, step.args), None
+        is_active = not self.active.isdisjoint(step.outputs)
+        match step.op:
+            case Stage() as stage:
+                with source_info_util.extend_name_stack(step.scope or "coda"):
+                    results, record = self._stage(stage, step, args, is_active)
+            case statistic.Statistic():
+                results, record = [statistic.from_cache(*args)], args[0] if is_active else None
+            case Quantise(stage=stage):
+                results = _quantise(stage, *args, both=bool(self.active))
+            case Plain() as op if is_active:
+                results, record = self._differentiated(op, step.args, args)
+            case Plain(fn=fn):
+                results = fn(*args)
+        if isinstance(step.op, View) and step.args[0] in self.rebuildable:
+            self.rebuildable.update(step.outputs)
+        self.values.update(zip(step.outputs, results, strict=True))
+        return record
+
+    def hold_back_weights(self, first_input: Var) -> None:
+        """Ties the weights to the first input, or XLA would gather every layer's at the start."""
+        weights = jax.tree.leaves([w.fp8 or w.array for term in self.terms for w in term.weights])
+        tied = [v for v in dict.fromkeys([first_input, *weights]) if self.values.get(v) is not None]
+        held = lax.optimization_barrier([self.values[var] for var in tied])
+        self.values.update(zip(tied, map(left_sharded, held), strict=True))
+
+    def _differentiated(
+        self, op: Plain, variables: Sequence[Var], args: Sequence[jax.Array]
+    ) -> tuple[Any, Any]:
+        """The results; and the `jax.vjp` function for the active arguments, with a fixed gain."""
+        chosen = [i for i, var in enumerate(variables) if var in self.active]
+
+        def of_active(*values: jax.Array) -> list[jax.Array]:
+            given = dict(zip(chosen, values, strict=True))
+            return list(op.fn(*(given.get(i, x) for i, x in enumerate(args))))
+
+        results, pullback = jax.vjp(of_active, *(args[i] for i in chosen))
+        return results, (pullback, args[1] if isinstance(op, Gain) and chosen == [0] else None)
+
+    def _keeps_x(self, term: Term[Var]) -> bool:
+        """Whether a weight's gradient needs `x`, and cannot wait for it to be rebuilt."""
+        trained = [w.array for w in term.weights if w.array in self.active]
+        can_wait = term.x in self.rebuildable and self.late.isdisjoint(trained)
+        return bool(trained) and not can_wait
+
+    def _left_factors(
+        self, stage: Stage, variables: Arguments[Var], args: Arguments[jax.Array]
+    ) -> list[tuple[Factor | None, Factor | None]]:
+        """Each term's `x`, for the forward product and for the weights' gradients."""
+        if stage.precision is None:
+            return [(Factor(term.x), Factor(term.x, FIRST)) for term in args.terms]
+        detached, x = Detached.of(stage), variables.terms[0].x
+        r = None if detached is None else detached.array(stage, args.named_operands)
+        key = x, detached and detached.identity(variables.named_operands), stage.implementation
+        if key not in self.quantised:
+            readers = [term for term in self.terms if term.x is x and factors.is_fp8(term)]
+            copies, first = (True, any(map(self._keeps_x, readers))), args.terms[0]
+            self.quantised[key] = factors.quantised(stage, first.x, r, first.top, copies)
+        others = [(Factor(term.x, scale=r), Factor(term.x, FIRST)) for term in args.terms[1:]]
+        return [self.quantised[key], *others]
+
+    def _pullback(self, stage: Stage, variables: Arguments[Var]) -> Pullback:
+        def is_active(leaf_number: int) -> bool:
+            leaf = stage.traced.inputs[leaf_number].node
+            if leaf.op == "accumulator":
+                pairs = [(term.x, term.weights[leaf.params[0]].array) for term in variables.terms]
+                return any(var in self.active for pair in pairs for var in pair)
+            return leaf.op == "operand" and variables.named_operands[leaf.params[0]] in self.active
+
+        wanted = list(filter(is_active, range(len(stage.traced.inputs))))
+        return Pullback.plan(stage, wanted, stage.dtype)
+
+    def _stage(
+        self, stage: Stage, step: Step, args: Arguments[jax.Array], is_active: bool
+    ) -> tuple[list[jax.Array], Saved | None]:
+        variables: Arguments[Var] = step.args
+        pullback = self._pullback(stage, variables) if is_active else None
+        extra = dict(pullback.extra) if pullback else {}
+        if pullback and not self.multiplied.isdisjoint(step.outputs):
+            extra |= bounds.needed(pullback, variables)
+
+        outputs = (*stage.program.outputs, *stage.by_products, *extra.values())
+        program = dataclasses.replace(stage.program, outputs=outputs)
+        if stage.precision and (detached := Detached.of(stage)):
+            program = program.substituted(detached.already_applied())
+        lefts = self._left_factors(stage, variables, args)
+        product = [
+            Pair(left, tuple(factors.weight(stage, w) for w in term.weights))
+            for (left, _), term in zip(lefts, args.terms, strict=True)
+            if left is not None
+        ]
+        call = dispatch.Call(program, stage.rows, stage.implementation, stage.config)
+        values = dispatch.run(call, product, args.named_operands)
+        if pullback is None:
+            return values, None
+
+        values = [checkpoint_name(value, f"coda_{stage.program.name}") for value in values]
+        results = values[: len(step.outputs)]
+        available = args.named_operands | {result_key(i): y for i, y in enumerate(results)}
+        available |= dict(zip(extra, values[len(results) :], strict=True))
+        for i, out in enumerate(stage.program.outputs if stage.recompute else ()):
+            if out.kind == Kind.TILE and pullback.rebuilt(i):
+                self.rebuildable.add(step.outputs[i])
+        terms = list(zip(variables.terms, args.terms, lefts, strict=True))
+        return results, Saved(
+            pullback,
+            {key: available[key] for key in (*pullback.needs, *extra)},
+            [kept if self._keeps_x(term) else None for term, _, (_, kept) in terms],
+            [
+                [factors.weight(stage, w, True) for w in term.weights] if v.x in self.active else []
+                for v, term, _ in terms
+            ],
+        )
+
+
+def _quantise(
+    stage: Stage, w: jax.Array, gain: jax.Array | None = None, *, both: bool
+) -> fp8.QuantisedWeight[jax.Array]:
+    return fp8.quantise_weight(
+        w,
+        gain,
+        transposed=stage.transposed,
+        both=both,
+        mesh=stage.rows.mesh,
+        implementation=stage.implementation,
+    )

@@ -8,10 +8,10 @@ import numpy as np
 from coda_jax.autodiff import row_scale
 from coda_jax.autodiff.derive import cotangent, derive, differentiable
 from coda_jax.autodiff.saving import Choice, choices, result_key
-from coda_jax.autodiff.stage import Stage
 from coda_jax.ir import graph
 from coda_jax.ir.graph import Kind, Node
 from coda_jax.ir.program import Output
+from coda_jax.stages.stage import Stage
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from coda_jax.autodiff import row_scale
-from coda_jax.autodiff.stage import Stage
 from coda_jax.ir import graph
 from coda_jax.ir.graph import BOOL, FLOAT, FULL, Kind, Node
 from coda_jax.ir.program import Output
+from coda_jax.stages.stage import Stage
 
 _ZERO = graph.constant(0)
 

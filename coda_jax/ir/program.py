@@ -1,6 +1,7 @@
 """An epilogue ready to run: a graph, and how its results are stored."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,18 @@ from coda_jax.ir.graph import Kind, Node
 
 
 class Output(NamedTuple):
-    """`node`, broadcast to `kind` and stored as `dtype`, over the operand `overwrites` if set."""
+    """`node`, broadcast to `kind` and stored as `dtype`.
+
+    Attributes:
+      overwrites: The operand whose buffer it is written to.
+      transposed: A tile is stored as `[N, rows]`.
+    """
 
     node: Node
     kind: Kind
     dtype: np.dtype
     overwrites: str | None = None
+    transposed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +48,14 @@ class Program:
             return (groups * width,)
         return (groups,) if Kind.GROUP in kind else ()
 
-    def describe(self, kind: Kind, dtype: np.dtype, rows: int) -> str:
+    def substituted(self, replacements: Mapping[Node, Node]) -> "Program":
+        nodes = graph.substitute([out.node for out in self.outputs], replacements)
+        outputs = (out._replace(node=node) for out, node in zip(self.outputs, nodes, strict=True))
+        return dataclasses.replace(self, outputs=tuple(outputs))
+
+    def describe(self, kind: Kind, dtype: np.dtype, rows: int, transposed: bool = False) -> str:
         shape = ((rows,) if Kind.ROW in kind else ()) + self.trailing_shape(kind)
-        return f"{dtype.name}[{','.join(map(str, shape))}]"
+        return f"{dtype.name}[{','.join(map(str, shape[::-1] if transposed else shape))}]"
 
     def listing(self) -> str:
         """The program as text that is the same in every process."""

@@ -1,22 +1,28 @@
 """Traces an epilogue once, at its logical shape, for every implementation to share."""
 
 import dataclasses
+import functools
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import source_info_util
+from jax.extend import core, source_info_util
 
 from coda_jax.ir import graph
 from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.importer import EpilogueError, Importer
 from coda_jax.ir.roles import Value
 
-# When the epilogue is a library function, a refusal names the line that called `gemm`.
-for _part in ("ir", "autodiff", "gemm.py", "chain.py", "stateful.py"):
-    source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1] / _part))
+# Refusals and `explain` name the user's line, and never one inside the core.
+for _part in pathlib.Path(__file__).parents[1].iterdir():
+    if _part.name != "models":
+        source_info_util.register_exclusion(str(_part))
+
+_LOGSUMEXP_ADVICE = (
+    ". For a log-sum-exp, return coda.row_logsumexp(z) in place of jax.nn.logsumexp(z, axis=1)"
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,8 +36,8 @@ class Traced:
       repeated: The nodes that the function computes more than once.
     """
 
-    jaxpr: Any
-    tree: Any
+    jaxpr: core.ClosedJaxpr
+    tree: jax.tree_util.PyTreeDef
     inputs: tuple[Value, ...]
     results: tuple[Value, ...]
     kinds: tuple[Kind, ...]
@@ -43,8 +49,18 @@ class Traced:
     def nodes(self) -> list[Node]:
         return [result.node for result in self.results]
 
+    def __call__(self, *args: jax.Array) -> Any:
+        """The epilogue again, as it was when it was traced."""
+        return jax.tree.unflatten(self.tree, core.jaxpr_as_fun(self.jaxpr)(*args))
+
     def dtype(self, result: int) -> np.dtype:
         return self.jaxpr.out_avals[result].dtype
+
+
+@functools.cache
+def _symbols() -> tuple[Any, ...]:
+    """Made once, so that one trace can call another."""
+    return jax.export.symbolic_shape("rows, columns")
 
 
 def trace(
@@ -53,7 +69,7 @@ def trace(
     """Calls `epilogue` on abstract values of `[rows, group or columns]`, one for each leaf."""
     width = group or columns
     # A size of 1 would look like a broadcast, so it is traced as a symbol.
-    ones = jax.export.symbolic_shape("rows, columns") if 1 in (rows, width) else ()
+    ones = _symbols() if 1 in (rows, width) else ()
     sizes = (ones[0] if rows == 1 else rows, ones[1] if width == 1 else width)
 
     inputs, shapes = [], []
@@ -87,7 +103,7 @@ def trace(
     )
 
 
-def _placed(result: Value, aval: Any, sizes: tuple[Any, Any]) -> Value:
+def _placed(result: Value, aval: jax.core.ShapedArray, sizes: tuple[Any, Any]) -> Value:
     """`result` with a role for each full-sized dimension, even if it is constant along it."""
     axes = (Kind.ROW, Kind.COLUMN)
     if aval.ndim == 2:
@@ -116,10 +132,13 @@ def _check_tile_local(
     tiles += [result.node for result, kind in zip(results, kinds, strict=True) if kind == Kind.TILE]
     for node in graph.walk(tiles):
         if node.crosses_tiles:
+            shifts_rows = node.params[0] == "max" and node.kind == Kind.ROW
             raise EpilogueError(
                 f"{origins.get(node, 'a reduction')} is not tile-local: it reduces over many "
                 "tiles, and the epilogue then uses the result on its own. Return the reduction "
                 "and apply it in the next GEMM, or pass group=head_size to reduce within a head"
+                + shifts_rows
+                * _LOGSUMEXP_ADVICE
             )
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from coda_jax.ir.elementwise import OPS
-from coda_jax.ir.graph import FLOAT, FULL, Kind, Node, accumulator
+from coda_jax.ir.graph import FULL, Kind, Node
 from coda_jax.ir.program import Output, Program
 
 _AXES = (Kind.ROW, Kind.GROUP, Kind.COLUMN)
@@ -21,18 +20,6 @@ _REDUCE: dict[str, Callable[..., jax.Array]] = {
     "logsumexp": jax.nn.logsumexp,
 }
 _ACROSS_DEVICES = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}
-
-
-class Product(NamedTuple):
-    """`x` times each of `weights`: one term of each accumulator."""
-
-    x: jax.Array
-    weights: tuple[jax.Array, ...]
-
-
-def multiply(x: jax.Array, w: jax.Array, transposed: bool, dtype: np.dtype) -> jax.Array:
-    contracted = ((x.ndim - 1,), (1 if transposed else 0,))
-    return lax.dot_general(x, w, (contracted, ((), ())), preferred_element_type=dtype)
 
 
 def _concatenate(
@@ -65,11 +52,6 @@ class Evaluator:
         width = self.program.group or self.program.columns
         sizes = (self.rows, self.program.columns // width, width)
         return tuple(size if axis in kind else 1 for axis, size in zip(_AXES, sizes, strict=True))
-
-    def accumulate(self, products: Sequence[Product], transposed: bool) -> None:
-        for way in range(len(products[0].weights) if products else 0):
-            terms = [multiply(x, weights[way], transposed, FLOAT) for x, weights in products]
-            self.known[accumulator(way)] = sum(terms[1:], terms[0]).reshape(self.shape(Kind.TILE))
 
     def array(self, node: Node, kind: Kind) -> jax.Array:
         """`node` in the layout of an operand of `kind`. Zeros fill up a slice of a group."""
@@ -115,4 +97,5 @@ class Evaluator:
         return OPS[node.op].exact(*args, *node.params)
 
     def output(self, out: Output) -> jax.Array:
-        return self.array(out.node, out.kind).astype(out.dtype)
+        array = self.array(out.node, out.kind).astype(out.dtype)
+        return array.T if out.transposed else array

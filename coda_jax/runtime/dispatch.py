@@ -1,26 +1,30 @@
-"""Runs a program after a sum of products, on each device's rows."""
+"""Sends every product to the kernel or to cuBLAS, on each device's rows."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from coda_jax.ir import graph
-from coda_jax.ir.graph import Kind
+from coda_jax.ir.graph import FLOAT, Kind
 from coda_jax.ir.program import Output, Program
 from coda_jax.pallas_kernels.config import GemmConfig
-from coda_jax.runtime import configs, launches, mosaic
+from coda_jax.runtime import configs, launches, library, mosaic
 from coda_jax.runtime import implementation as implementations
-from coda_jax.runtime.arrays import Evaluator, Product, multiply
+from coda_jax.runtime.arrays import Evaluator
 from coda_jax.runtime.implementation import Implementation
+from coda_jax.runtime.product import LAST, Factor, Pair, Product, combined, origins, unscaled
 from coda_jax.runtime.sharding import Rows, vary
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """Everything static about a launch.
+class Call:
+    """All that is static about a product with its epilogue.
 
     Attributes:
       library_gemm: With no epilogue to fuse, use cuBLAS even if the kernel was asked for.
@@ -28,106 +32,150 @@ class Plan:
 
     program: Program
     rows: Rows
-    transposed: bool = False
     implementation: Implementation | None = None
     config: GemmConfig | None = None
     library_gemm: bool = False
 
 
-def run(
-    plan: Plan, products: Sequence[Product], operands: Mapping[str, jax.Array]
-) -> list[jax.Array]:
-    """The program's outputs. Equal ones are stored once, and a bare operand is not copied."""
-    program = plan.program
+def run(call: Call, product: Product, operands: Mapping[str, jax.Array]) -> list[jax.Array]:
+    """The outputs of `call.program`, whose accumulators hold `product`.
+
+    Equal outputs are stored once, and a bare operand is not copied. Arrays that have rows may come
+    with other leading dimensions than `call.rows`.
+    """
+    program, rows = call.program, call.rows
+    scales = origins(*(factor for left, rights in product for factor in (left, *rights)))
+    if any(node.op == "accumulator" for node in program.nodes):
+        program, product, operands = _scaled_in_epilogue(program, rows, product, operands)
+    else:
+        product, scales = [], ()
+    operands = {
+        key: rows.fit(operands[key], len(program.trailing_shape(kind)))
+        if Kind.ROW in kind
+        else operands[key]
+        for key, kind in program.operands.items()
+    }
+
     results: dict[Output, jax.Array] = {}
     for out in program.outputs:
-        if out.node.op == "operand" and out.node.kind == out.kind:
+        if out.node.op == "operand" and out.node.kind == out.kind and not out.transposed:
             results[out] = operands[out.node.params[0]].astype(out.dtype)
     if remaining := tuple(dict.fromkeys(out for out in program.outputs if out not in results)):
         trimmed = dataclasses.replace(program, outputs=remaining)
-        if all(node.op != "accumulator" for node in trimmed.nodes):
-            products = []
         used = {key: operands[key] for key in trimmed.operands}
-        values = _run(dataclasses.replace(plan, program=trimmed), list(products), used)
+        values = _run(dataclasses.replace(call, program=trimmed), scales, product, used)
         results.update(zip(remaining, values, strict=True))
-    return [vary(results[out], plan.rows.varying) for out in program.outputs]
+    return [vary(results[out], rows.varying) for out in program.outputs]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _run(plan: Plan, products: list[Product], operands: dict[str, jax.Array]) -> list[jax.Array]:
-    has_rows = {key: Kind.ROW in kind for key, kind in plan.program.operands.items()}
-    returns_rows = [Kind.ROW in out.kind for out in plan.program.outputs]
-    rows, rank = plan.rows, len(plan.rows.shape)
-    devices = [
-        math.prod(rows.mesh.shape[a] for a in axes) if rows.mesh else 1 for axes in rows.spec
-    ]
-    shape = tuple(size // count for size, count in zip(rows.shape, devices, strict=True))
-
-    def flat(x: jax.Array) -> jax.Array:
-        return x.reshape(math.prod(shape), *x.shape[rank:])
-
-    def local(products: list[Product], operands: dict[str, jax.Array]) -> list[jax.Array]:
-        products = [Product(flat(x), weights) for x, weights in products]
-        operands = {key: flat(x) if has_rows[key] else x for key, x in operands.items()}
-        results = _run_local(plan, math.prod(shape), products, operands)
-        pairs = zip(results, returns_rows, strict=True)
-        return [x.reshape((*shape, *x.shape[1:])) if is_rows else x for x, is_rows in pairs]
-
-    are_rows = ([Product(True, False)] * len(products), has_rows)  # type: ignore[arg-type]
-    return rows.map(local, (products, operands), are_rows, returns_rows)
+def multiply(
+    name: str,
+    left: Factor,
+    right: Factor,
+    dtype: np.dtype,
+    *,
+    sharding: jax.NamedSharding | None = None,
+) -> jax.Array:
+    """`left @ right` as `dtype`, for a product that has no epilogue and so goes to cuBLAS."""
+    return _marked(name, left, right, library.dot(left, right, dtype, sharding=sharding))
 
 
-def _is_plain(program: Program, products: Sequence[Product]) -> bool:
-    results = [(out.node, out.dtype) for out in program.outputs]
-    return len(products) == 1 and results == [(graph.accumulator(0), products[0].x.dtype)]
+def multiply_transposed(
+    name: str, left: Factor, right: Factor, rows: Rows, implementation: Implementation | None
+) -> jax.Array:
+    """The float32 sum over all `rows` of two transposed FP8 activations: a weight's gradient.
+
+    It goes to cuBLAS for its exact sums, as the number of terms is that of the tokens.
+    """
+
+    def local(left: Factor, right: Factor) -> jax.Array:
+        left, right = (x.with_values(x.values.reshape(x.values.shape[-2:])) for x in (left, right))
+        total = library.dot(left, right, jnp.dtype(jnp.bfloat16), implementation, exact=True)
+        return rows.stacked(_marked(name, left, right, total))
+
+    bare = [dataclasses.replace(factor, scale=None) for factor in (left, right)]
+    shares = rows.map(local, tuple(bare), (True, True), True)
+    total = lax.reduce_sum(vary(shares, rows.varying), range(len(rows.shape)))
+    return total.astype(FLOAT) * combined(left.scale, right.scale)
+
+
+def _marked(name: str, left: Factor, right: Factor, result: jax.Array) -> jax.Array:
+    k = math.prod(left.values.shape[axis] for axis in left.summed_axes)
+    shape = (math.prod(result.shape[:-1]), result.shape[-1], k)
+    launch = launches.Launch(
+        launches.unique_name(name, shape),
+        "xla",
+        shape,
+        loads=(),
+        stores=(launches.type_name(result),),
+        reason="no epilogue",
+        precision=launches.precision_name(left.values.dtype),
+        scales=origins(left, right),
+    )
+    return launches.mark(launch, result)
+
+
+def _scaled_in_epilogue(
+    program: Program, rows: Rows, product: Product, operands: Mapping[str, jax.Array]
+) -> tuple[Program, Product, Mapping[str, jax.Array]]:
+    """Scales commute with the product, so they become operands that multiply its accumulators."""
+
+    def fitted(left: Factor) -> Factor:
+        scale = left.scale if left.scale is None or not left.scale.ndim else rows.fit(left.scale, 0)
+        return dataclasses.replace(left, values=rows.fit(left.values, 1), scale=scale)
+
+    product, scales = unscaled([Pair(fitted(left), rights) for left, rights in product])
+    replacements, operands = {}, dict(operands)
+    for way, scale in enumerate(scales):
+        if scale is not None:
+            operands[key := f"scale{way}"] = scale
+            leaf = graph.operand(key, Kind.ROW if scale.ndim else Kind.SCALAR)
+            replacements[graph.accumulator(way)] = graph.apply("mul", graph.accumulator(way), leaf)
+    return program.substituted(replacements), product, operands
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    call: Call, scales: tuple[str, ...], product: Product, operands: dict[str, jax.Array]
+) -> list[jax.Array]:
+    program, rows = call.program, call.rows
+    has_rows = {key: Kind.ROW in kind for key, kind in program.operands.items()}
+
+    def shaped(out: Output, x: jax.Array) -> jax.Array:
+        if out.transposed:
+            return rows.stacked(x)
+        return rows.unflat(x) if Kind.ROW in out.kind else x
+
+    def local(product: Product, operands: dict[str, jax.Array]) -> list[jax.Array]:
+        product = [Pair(left.with_values(rows.flat(left.values)), ws) for left, ws in product]
+        operands = {key: rows.flat(x) if has_rows[key] else x for key, x in operands.items()}
+        evaluator = Evaluator(program, math.prod(rows.local_shape), operands, rows.axes)
+        return list(map(shaped, program.outputs, _run_local(call, scales, product, evaluator)))
+
+    are_rows = ([Pair(True, False)] * len(product), has_rows)  # type: ignore[arg-type]
+    returns_rows = [Kind.ROW in out.kind for out in program.outputs]
+    return rows.map(local, (product, operands), are_rows, returns_rows)
 
 
 def _run_local(
-    plan: Plan, count: int, products: Sequence[Product], operands: Mapping[str, jax.Array]
+    call: Call, scales: tuple[str, ...], product: Product, evaluator: Evaluator
 ) -> list[jax.Array]:
-    implementation, reason = plan.implementation, "asked for"
-    if not products:
+    program, implementation, reason = call.program, call.implementation, "asked for"
+    if not product:
         implementation, reason = "xla", "no GEMM to fuse with"
-    elif (plan.library_gemm or implementation is None) and _is_plain(plan.program, products):
+    elif (call.library_gemm or implementation is None) and library.is_bare(program, product):
         implementation, reason = "xla", "no epilogue"
     elif implementation is None:
-        implementation = implementations.default_implementation(products[0].x.dtype)
-        reason = "the kernel needs a Hopper GPU and 16-bit operands"
+        implementation = implementations.default_implementation(product[0].left.values.dtype)
+        reason = "the kernel needs a Hopper GPU and 8- or 16-bit operands"
 
     if implementation in ("mosaic", "interpret"):
-        evaluator = Evaluator(plan.program, count, operands, plan.rows.axes)
-        arrays = mosaic.operands(evaluator, products)
-        problem = mosaic.problem(plan.program, arrays, plan.transposed)
+        transposed = product[0].rights[0].contracted == LAST
+        arrays = mosaic.operands(evaluator, product)
+        problem = mosaic.problem(program, arrays, transposed)
         obstacle = configs.obstacle(problem) or configs.slower_than_xla(problem)
-        if obstacle is None or plan.implementation is not None:
-            kernel = mosaic.Kernel(plan.program, plan.transposed, implementation, plan.config)
+        if obstacle is None or call.implementation is not None:
+            kernel = mosaic.Kernel(program, transposed, implementation, call.config, scales)
             return mosaic.run(evaluator, kernel, arrays)
         implementations.warn_of_xla(reason := obstacle)
-    return _run_xla(plan, count, products, operands, reason)
-
-
-def _run_xla(
-    plan: Plan,
-    count: int,
-    products: Sequence[Product],
-    operands: Mapping[str, jax.Array],
-    reason: str,
-) -> list[jax.Array]:
-    program, ways = plan.program, len(products[0].weights) if products else 1
-
-    def compute(products: Sequence[Product], operands: Mapping[str, jax.Array]) -> list[jax.Array]:
-        if _is_plain(program, products):
-            x, weights = products[0]
-            return [multiply(x, weights[0], plan.transposed, x.dtype)]
-        evaluator = Evaluator(program, count, operands, plan.rows.axes)
-        evaluator.accumulate(products, plan.transposed)
-        return [evaluator.output(out) for out in program.outputs]
-
-    shape = (count, program.columns * ways, sum(x.shape[1] for x, _ in products))
-    loads = tuple(
-        program.describe(k, operands[key].dtype, count) for key, k in program.operands.items()
-    )
-    stores = tuple(program.describe(out.kind, out.dtype, count) for out in program.outputs)
-    name = launches.unique_name(program.name, shape, program.listing(), loads, reason)
-    launch = launches.Launch(name, "xla", shape, loads, stores, reason=reason)
-    return launches.record(launch, compute)(products, operands)
+    return library.run(evaluator, product, reason, scales)

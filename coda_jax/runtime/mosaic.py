@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +13,17 @@ from coda_jax.ir.program import Program
 from coda_jax.pallas_kernels import kernel
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.pallas_kernels.kernel import Operands
-from coda_jax.pallas_kernels.problem import ROWS, Problem, RowIn, TileIn, TileOut
+from coda_jax.pallas_kernels.problem import ROWS, Depth, Problem, RowIn, TileIn, TileOut
 from coda_jax.pallas_kernels.schedule import Schedule
 from coda_jax.runtime import configs, launches
 from coda_jax.runtime import implementation as implementations
-from coda_jax.runtime.arrays import Evaluator, Product
+from coda_jax.runtime.arrays import Evaluator
 from coda_jax.runtime.implementation import KERNEL_DTYPES, Implementation
 from coda_jax.runtime.modes import first_order_only
 from coda_jax.runtime.partition import partition
+from coda_jax.runtime.product import Product
 
-KERNELS: dict[str, tuple[Program, Problem]] = {}  # By launch name, for the tuner.
+type Results = tuple[list[jax.Array], list[jax.Array]]  # Tiles, and finished reductions.
 
 
 def _tile(evaluator: Evaluator, node: Node) -> jax.Array:
@@ -39,12 +39,12 @@ def _vector(evaluator: Evaluator, node: Node, kind: Kind) -> jax.Array:
     return evaluator.array(node, kind).astype(INT if node.dtype == BOOL else node.dtype)
 
 
-def operands(evaluator: Evaluator, products: Sequence[Product]) -> Operands:
+def operands(evaluator: Evaluator, product: Product) -> Operands:
     """The kernel's arrays. XLA computes the vectors among them."""
     epilogue = partition(evaluator.program)
     return Operands(
-        [product.x for product in products],
-        [product.weights for product in products],
+        [left.values for left, _ in product],
+        [tuple(right.values for right in rights) for _, rights in product],
         [_tile(evaluator, node) for node in epilogue.tiles],
         [_vector(evaluator, node, node.kind | Kind.ROW) for node in epilogue.rows],
         [_vector(evaluator, node, Kind.PER_COLUMN) for node in epilogue.columns],
@@ -54,11 +54,12 @@ def operands(evaluator: Evaluator, products: Sequence[Product]) -> Operands:
 def problem(program: Program, arrays: Operands, transposed: bool) -> Problem:
     epilogue = partition(program)
     slots = {node.params[0]: i for i, node in enumerate(epilogue.tiles) if node.op == "operand"}
+    dtype, last = arrays.a[0].dtype, arrays.a[-1]
     return Problem(
         m=arrays.a[0].shape[0],
         n=program.columns,
-        ks=tuple(a.shape[1] for a in arrays.a),
-        dtype=arrays.a[0].dtype,
+        ks=tuple(a.shape[1] for a in arrays.a if a.dtype == dtype),
+        dtype=dtype,
         transposed=transposed,
         ways=len(arrays.b[0]),
         group=program.group,
@@ -68,32 +69,41 @@ def problem(program: Program, arrays: Operands, transposed: bool) -> Problem:
         ),
         rows_in=tuple(RowIn(per_group=Kind.GROUP in node.kind) for node in epilogue.rows),
         columns_in=len(epilogue.columns),
-        tiles_out=tuple(TileOut(out.dtype, slots.get(out.overwrites)) for out in epilogue.stores),
+        tiles_out=tuple(
+            TileOut(out.dtype, slots.get(out.overwrites), transposed=out.transposed)
+            for out in epilogue.stores
+        ),
         reductions=epilogue.reductions,
+        tail=None if last.dtype == dtype else Depth(last.shape[1], last.dtype),
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A program's kernel, for any number of rows."""
+    """A program's kernel, for any number of rows. `scales` is only for `explain`."""
 
     program: Program
     transposed: bool
     implementation: Implementation
     config: GemmConfig | None
+    scales: tuple[str, ...] = dataclasses.field(compare=False)
 
-    def __call__(self, arrays: Operands) -> Any:
+    def __call__(self, arrays: Operands) -> Results:
         call = jax.custom_batching.custom_vmap(lambda arrays: self._launch(arrays))
         call.def_vmap(self._batched)
         return call(first_order_only(arrays))
 
-    def _launch(self, arrays: Operands) -> Any:
+    def _launch(self, arrays: Operands) -> Results:
         task = problem(self.program, arrays, self.transposed)
         config, reason = configs.configure(task, self.config)
         count = implementations.multiprocessors(self.implementation)
-        return _jitted(self, Schedule(task, config, count), reason)(arrays)
+        launch, call = _jitted(self, Schedule(task, config, count))
+        launch = dataclasses.replace(launch, reason=reason, scales=self.scales)
+        return launches.mark(launch, call(arrays))
 
-    def _batched(self, size: int, batched: Sequence[Operands], arrays: Operands) -> Any:
+    def _batched(
+        self, size: int, batched: Sequence[Operands], arrays: Operands
+    ) -> tuple[Results, Results]:
         """Folds the batch into the rows when they share everything else; otherwise loops."""
         (mask,) = batched
         shares_weights = not any(jax.tree.leaves((mask.b, mask.columns)))
@@ -102,13 +112,19 @@ class Kernel:
             def fold(x: jax.Array, is_batched: bool) -> jax.Array:
                 return lax.collapse(x if is_batched else lax.broadcast(x, (size,)), 0, 2)
 
+            def unfold(x: jax.Array, is_transposed: bool = False) -> jax.Array:
+                if is_transposed:
+                    return x.reshape(len(x), size, -1).swapaxes(0, 1)
+                return x.reshape(size, -1, *x.shape[1:])
+
             fields = ("a", "tiles", "rows")
             folded = {f: jax.tree.map(fold, getattr(arrays, f), getattr(mask, f)) for f in fields}
-            results = self(arrays._replace(**folded))
-            results = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), results)
+            tiles, reductions = self(arrays._replace(**folded))
+            transposed = [out.transposed for out in partition(self.program).stores]
+            results = list(map(unfold, tiles, transposed)), list(map(unfold, reductions))
         else:
 
-            def one(i: jax.Array) -> Any:
+            def one(i: jax.Array) -> Results:
                 return self(jax.tree.map(lambda x, is_b: x[i] if is_b else x, arrays, mask))
 
             results = lax.map(one, jnp.arange(size))
@@ -116,28 +132,32 @@ class Kernel:
 
 
 @functools.lru_cache(maxsize=1024)
-def _jitted(owner: Kernel, schedule: Schedule, reason: str) -> Any:
+def _jitted(owner: Kernel, schedule: Schedule) -> tuple[launches.Launch, jax.stages.Wrapped]:
     """One jitted function for each distinct kernel, so that it is traced and lowered once."""
     task, program = schedule.problem, owner.program
-    shape = (task.m, task.n * task.ways, sum(task.ks))
+    shape = (task.m, task.n * task.ways, sum(pair.k for pair in task.pairs))
     name = launches.unique_name(program.name, shape, program.listing(), schedule)
     epilogue = partition(program)
     describe = functools.partial(program.describe, rows=task.m)
     loads = [describe(n.kind, t.dtype) for n, t in zip(epilogue.tiles, task.tiles_in, strict=True)]
     loads += [describe(node.kind, node.dtype) for node in (*epilogue.rows, *epilogue.columns)]
-    stores = [describe(out.kind, out.dtype) for out in epilogue.stores]
+    stores = [describe(o.kind, o.dtype, transposed=o.transposed) for o in epilogue.stores]
     stores += [describe(node.kind, node.dtype) for node in epilogue.reduced]
     launch = launches.Launch(
-        name, owner.implementation, shape, tuple(loads), tuple(stores), schedule.config, reason
+        name,
+        owner.implementation,
+        shape,
+        tuple(loads),
+        tuple(stores),
+        schedule.config,
+        precision=launches.precision_name(task.dtype),
+        _kernel=(program, task),
     )
-    KERNELS[name] = (program, task)
     interpret = owner.implementation == "interpret"
-    return launches.record(
-        launch,
-        functools.partial(
-            kernel.launch, schedule=schedule, epilogue=epilogue, name=name, interpret=interpret
-        ),
+    call = functools.partial(
+        kernel.launch, schedule=schedule, epilogue=epilogue, name=name, interpret=interpret
     )
+    return launch, launches.named(name, call)
 
 
 def run(evaluator: Evaluator, call: Kernel, arrays: Operands) -> list[jax.Array]:

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding
 
 _row_axes = jax.make_user_context(default_value=("data",))
@@ -25,7 +27,7 @@ def row_axis(*names: str) -> contextlib.AbstractContextManager[None]:
     return _row_axes(names)
 
 
-def _axes(entry: Any) -> tuple[str, ...]:
+def _axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
@@ -61,7 +63,7 @@ class Rows:
     varying: frozenset[str]
 
     @classmethod
-    def of(cls, aval: Any, dimensions: int | None = None) -> "Rows":
+    def of(cls, aval: ShapedArray, dimensions: int | None = None) -> "Rows":
         """The rows of an array's type: its first `dimensions`, by default all but the last."""
         shape = aval.shape[: -1 if dimensions is None else dimensions]
         context = jax.sharding.get_abstract_mesh()
@@ -80,6 +82,33 @@ class Rows:
     @property
     def axes(self) -> tuple[str, ...]:
         return sum(self.spec, ())
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        """The leading dimensions on one device."""
+        sizes = {} if self.mesh is None else self.mesh.shape
+        devices = [math.prod(sizes[axis] for axis in axes) for axes in self.spec]
+        return tuple(size // count for size, count in zip(self.shape, devices, strict=True))
+
+    def flat(self, x: jax.Array) -> jax.Array:
+        """One device's array, with its leading dimensions as one."""
+        return x.reshape(math.prod(self.local_shape), *x.shape[len(self.shape) :])
+
+    def unflat(self, x: jax.Array) -> jax.Array:
+        return x.reshape((*self.local_shape, *x.shape[1:]))
+
+    def stacked(self, x: jax.Array) -> jax.Array:
+        """One device's array as its only row, so that `map` returns a stack of them."""
+        return x.reshape((1,) * len(self.shape) + x.shape)
+
+    def fit(self, x: jax.Array, trailing: int) -> jax.Array:
+        """`x`, which has as many rows, with these leading dimensions before its `trailing` ones."""
+        shape = (*self.shape, *x.shape[x.ndim - trailing :])
+        if x.shape == shape:
+            return x
+        mesh, spec = self.mesh, self.partition(True, explicit_only=True)
+        sharding = NamedSharding(mesh, spec) if mesh is not None and mesh.explicit_axes else None
+        return lax.reshape(x, shape, out_sharding=sharding)
 
     def partition(self, is_row: bool, explicit_only: bool = False) -> jax.P:
         """The spec of an array that has these rows, or of one that every device has whole."""
@@ -130,7 +159,7 @@ def left_sharded(w: jax.Array) -> jax.Array:
     return lax.with_sharding_constraint(w, jax.P(*[jax.P.UNCONSTRAINED] * w.ndim))
 
 
-def cast_weight(w: jax.Array, dtype: Any) -> jax.Array:
+def cast_weight(w: jax.Array, dtype: np.dtype) -> jax.Array:
     """`w` in `dtype`, cast where it lies, so that a sharded weight is gathered in that dtype."""
     return w if w.dtype == dtype else left_sharded(w.astype(dtype))
 
@@ -141,10 +170,13 @@ def vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
+def varying_axes(arrays: Sequence[jax.Array]) -> frozenset[str]:
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+
+
 def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Gives all `arrays` one type, so that JAX sums the gradients of the replicated ones."""
-    axes = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
-    return [vary(x, axes) for x in arrays]
+    return [vary(x, varying_axes(arrays)) for x in arrays]
 
 
 def over_rows(fn: Callable[..., Any], rows: Sequence[Any], shared: Sequence[Any] = ()) -> Any:

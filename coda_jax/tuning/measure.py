@@ -16,9 +16,11 @@ from coda_jax.pallas_kernels.config import FRAGMENT_ROWS, GemmConfig
 from coda_jax.pallas_kernels.kernel import Operands
 from coda_jax.pallas_kernels.problem import FP8, Problem
 from coda_jax.pallas_kernels.schedule import Schedule
-from coda_jax.runtime.arrays import Evaluator, Product
+from coda_jax.runtime import library
+from coda_jax.runtime.arrays import Evaluator
 from coda_jax.runtime.implementation import Implementation, multiprocessors
 from coda_jax.runtime.partition import partition
+from coda_jax.runtime.product import FIRST, LAST, Factor, Pair
 from coda_jax.tuning import timing
 
 _AGREEMENT = 1e-3  # Configs differ only in the order of float32 sums.
@@ -141,8 +143,9 @@ class Bench:
 
         def compute(operands: Operands) -> Results:
             evaluator = Evaluator(self.program, problem.m, {}, ())
-            products = [Product(a, tuple(b)) for a, b in zip(operands.a, operands.b, strict=True)]
-            evaluator.accumulate(products, problem.transposed)
+            side, pairs = LAST if problem.transposed else FIRST, zip(*operands[:2], strict=True)
+            product = [Pair(Factor(a), tuple(Factor(w, side) for w in b)) for a, b in pairs]
+            library.accumulate(evaluator, product)
             nodes = (*epilogue.tiles, *epilogue.rows, *epilogue.columns)
             for node, array in zip(nodes, jax.tree.leaves(operands[2:]), strict=True):
                 kind = node.kind | (Kind.ROW if node in epilogue.rows else Kind.GROUP)

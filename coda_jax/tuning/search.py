@@ -7,7 +7,7 @@ from collections.abc import Callable
 from coda_jax.explain import explain
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.runtime import configs, implementation, table
-from coda_jax.runtime.mosaic import KERNELS
+from coda_jax.runtime.launches import kernel_of
 from coda_jax.tuning import candidates, measure
 
 _MARGIN = 0.995  # A challenger must win by more than the noise.
@@ -56,13 +56,13 @@ def tune(
         raise RuntimeError("tuning needs a Hopper GPU, and JAX's default device is not one")
     found = explain(fn, *args)
     launches = [launch for launch in found.forward + found.backward if launch.config]
-    kernels = {table.key(KERNELS[launch.name][1]): launch for launch in launches}
+    kernels = {table.key(kernel_of(launch)[1]): launch for launch in launches}
     if not kernels:
         raise ValueError("fn launches no kernel: are its activations bfloat16 or float16?")
     table.write(path, choices, device.device_kind)  # Fails now if it cannot be written.
 
     for key, launch in kernels.items():
-        program, problem = KERNELS[launch.name]
+        program, problem = kernel_of(launch)
         default = configs.by_rule(problem)
         assert default is not None
         bench = measure.Bench(program, problem, default, launch.implementation)

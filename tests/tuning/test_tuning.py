@@ -19,7 +19,7 @@ from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.config import misfit
 from coda_jax.pallas_kernels.problem import FP8, Depth, Problem, Reduction, TileIn, TileOut
 from coda_jax.runtime import configs, implementation, table
-from coda_jax.runtime.mosaic import KERNELS
+from coda_jax.runtime.launches import kernel_of
 from coda_jax.tuning import candidates, measure
 from tests.harness import BF16, F32, h100s, normal, weight
 from tests.numerics import assert_close
@@ -197,7 +197,7 @@ def test_the_rule_fills_the_device_that_it_runs_on(monkeypatch, multiprocessors,
 
 
 def test_a_config_that_disagrees_stops_the_tuner():
-    program, problem = KERNELS[launch(lambda x, w: scaled(x, w, "interpret"), rows=16).name]
+    program, problem = kernel_of(launch(lambda x, w: scaled(x, w, "interpret"), rows=16))
     with jax.default_device(jax.devices("cpu")[0]):
         bench = measure.Bench(program, problem, rule.choose(problem, 132), "interpret")
         [(tiles, sums)] = bench.calls[bench.trusted]()

@@ -16,8 +16,9 @@ from jax import lax
 
 from coda_jax.gemm import gemm
 from coda_jax.operands import column_index, per_column, per_row
-from coda_jax.runtime.arrays import multiply
+from coda_jax.runtime import dispatch
 from coda_jax.runtime.implementation import Implementation
+from coda_jax.runtime.product import FIRST, LAST, Factor
 from coda_jax.stateful import row_logsumexp
 
 F32 = jnp.dtype(jnp.float32)
@@ -211,16 +212,17 @@ class Head:
         smoothing = jnp.where(labels == self.ignore_index, 0.0, self.smoothing * cotangent)[:, None]
         dx = dw = dbias = None
         if wanted.x:
-            dx = scale * multiply(p, w.astype(p.dtype), not self.transposed, F32)
+            table = Factor(w.astype(p.dtype), FIRST if self.transposed else LAST)
+            dx = scale * dispatch.multiply("head_input_gradient", Factor(p), table, F32)
             if self._smoothing_is_uniform:
                 dx -= smoothing * self._mean_column(w)[None]
         if wanted.w:
             scaled = (scale * x.astype(F32)).astype(p.dtype)
-            dw = lax.dot_general(
-                p if self.transposed else scaled,
-                scaled if self.transposed else p,
-                (((0,), (0,)), ((), ())),
-                preferred_element_type=p.dtype if p.dtype == w_dtype else F32,
+            dw = dispatch.multiply(
+                "head_weight_gradient",
+                Factor(p if self.transposed else scaled, FIRST),
+                Factor(scaled if self.transposed else p, FIRST),
+                p.dtype if p.dtype == w_dtype else F32,
             )
             if self._smoothing_is_uniform:
                 uniform = (smoothing * x.astype(F32)).sum(0) / self.vocabulary

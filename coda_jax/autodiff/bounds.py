@@ -1,0 +1,152 @@
+"""A bound on a stage's cotangent that is known before the GEMM that makes it has run.
+
+With one, the backward epilogue stores that cotangent in FP8 itself, and no pass has to find its
+maximum and cast it. In each row:
+
+- the accumulator is at most `‖dy‖ · max‖w‖`, by the Cauchy-Schwarz inequality;
+- the saved tiles are at most their maximum, which the forward epilogue finds;
+- interval arithmetic carries those through the backward epilogue.
+
+For SwiGLU that gives about `1.4 · ‖dy‖ · max‖w‖ · max|z|`. It is loose by several bits, which a
+float format forgives.
+"""
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Var
+
+from coda_jax.autodiff.cotangents import Pending
+from coda_jax.autodiff.factors import Detached
+from coda_jax.autodiff.pullback import Pullback
+from coda_jax.autodiff.saving import result_key
+from coda_jax.ir import graph
+from coda_jax.ir.graph import FLOAT, Kind, Node
+from coda_jax.ir.intervals import Interval, Numbers, Unbounded, interval
+from coda_jax.ir.program import Output
+from coda_jax.runtime import fp8
+from coda_jax.runtime.product import LAST, Factor, Pair, combined
+from coda_jax.stages.stage import Arguments, Stage
+
+_TOP = "largest_saved"
+# A value that is read twice, as in `z * sigmoid(z)`, makes intervals loose. So its range is cut at
+# these points, where activations bend, and each piece is taken on its own.
+_CUTS = np.array([-np.inf, -16, -8, -4, -2, -1, 0, 1, 2, 4, 8, 16, np.inf], np.float32)
+_MOST_CUT = 2
+_MARGIN = 1.02  # For the rounding of the saved tiles, and of the tensor cores' sums.
+
+
+def needed(pullback: Pullback, args: Arguments[Var]) -> dict[str, Output]:
+    """What the forward must find for `tops`. Nothing, unless the cotangent is worth a bound.
+
+    It is if the stage is FP8 alone, and has more columns than its input.
+    """
+    stage = pullback.stage
+    if stage.precision is None or len(args.terms) != 1:
+        return {}
+    pairs = zip(pullback.wanted, pullback.full, strict=True)
+    nodes = [node for i, node in pairs if i < stage.ways]
+    if detached := Detached.of(stage):
+        nodes = [detached.without(node) for node in nodes]
+    is_wide = stage.ways * stage.program.columns > args.terms[0].x.aval.shape[-1]
+    if not (is_wide and nodes and all(map(_is_bounded, nodes))):
+        return {}
+
+    forward = {result_key(i): out.node for i, out in enumerate(stage.program.outputs)}
+    forward |= {key: out.node for key, out in pullback.extra.items()}
+    leaves = [leaf for leaf in _leaves(nodes) if leaf.is_tile and leaf.params[0] in pullback.needs]
+    tiles = [forward.get(leaf.params[0], leaf) for leaf in leaves]
+    if any(tile.dtype != FLOAT or tile.kind != Kind.TILE for tile in tiles):
+        return {}
+    sizes = [graph.apply("abs", tile) for tile in tiles] or [graph.constant(0)]
+    size = functools.reduce(functools.partial(graph.apply, "max"), sizes)
+    return {_TOP: Output(graph.reduce("max", size, Kind.PER_COLUMN), Kind.ROW, FLOAT)}
+
+
+def tops(
+    nodes: Sequence[Node], host: Sequence[Pending], operands: Mapping[str, jax.Array], stage: Stage
+) -> list[jax.Array]:
+    """A bound on each of `nodes`, whose accumulator will hold `host`. Empty if there is none."""
+    tiles = [leaf for leaf in _leaves(nodes) if leaf.is_tile and leaf.op == "operand"]
+    has_other_cotangent = any(leaf.params[0].startswith("cotangent") for leaf in tiles)
+    if _TOP not in operands or not host or has_other_cotangent or not all(map(_is_bounded, nodes)):
+        return []
+    saved = fp8.as_stored(operands[_TOP], stage.dtype)
+    accumulator = sum(stage.rows.fit(_row_bound(pending.pair), 0) for pending in host)
+
+    def leaf_range(leaf: Node) -> Interval:
+        if leaf.is_tile:
+            size = accumulator if leaf.op == "accumulator" else saved
+            return Interval(-size, size)
+        array = operands[leaf.params[0]].astype(FLOAT)
+        if leaf.kind == Kind.ROW:
+            return Interval(array, array)
+        return Interval(array.min(), array.max())
+
+    ranges = {leaf: leaf_range(leaf) for leaf in _leaves(nodes)}
+    return [_MARGIN * _largest(node, ranges, jnp) for node in nodes]
+
+
+def _row_bound(pair: Pair) -> jax.Array:
+    """For each row of a product, a bound on its elements."""
+
+    def lengths(factor: Factor) -> jax.Array:
+        axis = -1 if factor.contracted == LAST else 0
+        return jnp.sqrt(jnp.square(factor.values.astype(FLOAT)).sum(axis))
+
+    left, (right,) = pair
+    scale = combined(left.scale, right.scale)
+    return lengths(left) * lengths(right).max() * (1.0 if scale is None else scale)
+
+
+def _leaves(nodes: Sequence[Node]) -> list[Node]:
+    return [node for node in graph.walk(nodes) if node.op in ("operand", "accumulator")]
+
+
+def _largest(root: Node, ranges: Mapping[Node, Interval], xp: ModuleType) -> Numbers:
+    """The largest magnitude that `root` can have, over all rows."""
+    reads = collections.Counter(arg for node in graph.walk([root]) for arg in node.args)
+    saved = [
+        n for n in ranges if n.is_tile and n.op == "operand" and "cotangent" not in n.params[0]
+    ]
+    cut = [leaf for leaf in saved if reads[leaf] > 1][:_MOST_CUT]
+    rank = max(xp.ndim(bounds.low) for bounds in ranges.values()) + len(cut)
+
+    def placed(leaf: Node) -> Interval:
+        """With one leading axis for the pieces of each leaf that is cut."""
+        low, high = (xp.expand_dims(x, tuple(range(rank - xp.ndim(x)))) for x in ranges[leaf])
+        if leaf not in cut:
+            return Interval(low, high)
+        shape = [-1 if axis == cut.index(leaf) else 1 for axis in range(rank)]
+        return Interval(*(xp.clip(c.reshape(shape), low, high) for c in (_CUTS[:-1], _CUTS[1:])))
+
+    low, high = interval(root, {leaf: placed(leaf) for leaf in ranges}, xp)
+    return xp.max(xp.maximum(-low, high))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_bounded(node: Node) -> bool:
+    """Whether its bound is finite, and grows no faster than the saved tiles do.
+
+    One that grows faster, as `exp` does, can be so loose that the gradient would round to zero.
+    """
+
+    def bound(tiles: float, vectors: float) -> float:
+        def size(leaf: Node) -> np.float32:
+            is_seed = leaf.op == "accumulator" or leaf.params[0].startswith("cotangent")
+            return np.float32(1.0 if is_seed else tiles if leaf.is_tile else vectors)
+
+        ranges = {leaf: Interval(-size(leaf), size(leaf)) for leaf in _leaves([node])}
+        return float(_largest(node, ranges, np)) if ranges else np.inf
+
+    try:
+        with np.errstate(all="ignore"):
+            grows_slowly = bound(4096, 1) <= 512 * bound(16, 1) < np.inf
+            return grows_slowly and bound(16, 4096) <= 2**16 * bound(16, 1)
+    except Unbounded:
+        return False

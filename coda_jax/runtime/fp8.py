@@ -1,0 +1,198 @@
+"""Turns arrays into FP8 factors: e4m3 values, with one scale for each tensor.
+
+A scale maps a *top*, the tensor's largest magnitude or a proven bound on it, to e4m3's largest
+value. So nothing is clipped, and a NaN or an infinity reaches the result.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh
+
+from coda_jax.ir.graph import FLOAT
+from coda_jax.pallas_kernels.cast import cast_to_fp8
+from coda_jax.runtime import implementation as implementations
+from coda_jax.runtime import launches
+from coda_jax.runtime.implementation import Implementation
+from coda_jax.runtime.product import FIRST, FP8, LAST, Factor
+from coda_jax.runtime.sharding import Rows, left_sharded, vary, whole
+
+LARGEST = float(jnp.finfo(FP8).max)
+# The least tops, which give a tensor of zeros a scale that can be divided by.
+_LEAST_TOP, _LEAST_WEIGHT_TOP = 1e-30, 1e-12
+
+type Copies = tuple[jax.Array | None, jax.Array | None]
+
+
+class QuantisedWeight[T](NamedTuple):
+    """A weight as `[N, K]` for the forward product and as `[K, N]` for the input's gradient.
+
+    Where one of the two is None, the other is transposed when it is needed.
+    """
+
+    nk: T | None
+    kn: T | None
+    scale: T
+
+
+def weight_factor(w: QuantisedWeight[jax.Array], backward: bool = False) -> Factor:
+    own, other = (w.kn, w.nk) if backward else (w.nk, w.kn)
+    values, contracted = (other, FIRST) if own is None else (own, LAST)
+    assert values is not None
+    return Factor(values, contracted, w.scale, "the weight's maximum")
+
+
+def top_of(x: jax.Array) -> jax.Array:
+    return jnp.max(jnp.abs(x)).astype(FLOAT)
+
+
+def as_stored(top: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A top that was taken before its tensor was rounded to `dtype`, which can round upwards."""
+    if dtype != jnp.float16:
+        return top  # bfloat16 adds 0.4% at most, and e4m3 rounds all below 464 to 448.
+    return jnp.maximum(top, lax.optimization_barrier(top.astype(dtype)).astype(FLOAT))
+
+
+def scale_for(top: jax.Array) -> jax.Array:
+    return jnp.maximum(top, _LEAST_TOP) / LARGEST
+
+
+def joint_scales(tops: Sequence[jax.Array], weights: Sequence[Factor]) -> list[jax.Array]:
+    """Scales for the left factors of a sum, such that every pair has the same combined scale."""
+    own = [scale_for(top) for top in tops]
+    pairs = [(scale, w.scale) for scale, w in zip(own, weights, strict=True) if w.scale is not None]
+    joint = functools.reduce(jnp.maximum, [left * right for left, right in pairs])
+    return own if len(own) == 1 else [jnp.maximum(joint / right, left) for left, right in pairs]
+
+
+@functools.partial(jax.jit, static_argnames=("rows", "implementation"))
+def cast(
+    x: jax.Array,
+    plain: jax.Array | None,
+    transposed: jax.Array | None,
+    *,
+    rows: Rows,
+    implementation: Implementation | None,
+) -> Copies:
+    """FP8 copies of an activation, from one pass over it.
+
+    Args:
+      x: `[*rows, N]`.
+      plain: What the copy of the same shape is multiplied by: one number, or one for each row.
+        None leaves that copy out.
+      transposed: The same for the copy that holds each device's rows as `[N, rows]`.
+    """
+
+    def local(x: jax.Array, factors: Copies) -> Copies:
+        x = rows.flat(x)
+        factors = jax.tree.map(lambda f: rows.flat(f) if f.ndim else jnp.full(len(x), f), factors)
+        first, second = _cast_matrix(x, factors, None, implementation)
+        return jax.tree.map(rows.unflat, first), jax.tree.map(rows.stacked, second)
+
+    factors = (plain, transposed)
+    are_rows = (True, tuple(f is not None and f.ndim > 0 for f in factors))
+    copies = rows.map(local, (x, factors), are_rows, True)
+    return jax.tree.map(lambda copy: vary(copy, rows.varying), copies)
+
+
+@functools.partial(jax.jit, static_argnames=("transposed", "both", "mesh", "implementation"))
+def quantise_weight(
+    w: jax.Array,
+    gain: jax.Array | None,
+    *,
+    transposed: bool,
+    both: bool,
+    mesh: AbstractMesh | None,
+    implementation: Implementation | None,
+) -> QuantisedWeight[jax.Array]:
+    """`w` in FP8, times a `gain` for each of its K inputs, and for `both` passes or the forward."""
+    wide = w.astype(FLOAT)
+    if gain is not None:
+        gain = whole(gain).astype(FLOAT)
+        wide *= jnp.expand_dims(gain, 0 if transposed else 1)
+    scale = _weight_scale(wide)
+    if mesh is not None and mesh.size > 1:
+        # A kernel would need the weight whole. XLA casts it where it lies, and gathers it in FP8.
+        values = left_sharded((wide * (1 / scale)).astype(FP8))
+        return QuantisedWeight(*((values, None) if transposed else (None, values)), scale)
+
+    def local(w: jax.Array, gain: jax.Array | None, scale: jax.Array) -> Copies:
+        factor = jnp.full(len(w), 1 / scale) * (1.0 if transposed or gain is None else gain)
+        forward, backward = factor, factor if both else None
+        if transposed:
+            return _cast_matrix(w, (forward, backward), gain, implementation)
+        return _cast_matrix(w, (backward, forward), None, implementation)[::-1]
+
+    nk, kn = Rows((), mesh, (), frozenset()).map(local, (w, gain, scale), (False,) * 3, False)
+    return QuantisedWeight(nk, kn, scale)
+
+
+@functools.partial(jax.jit, static_argnames="transposed")
+def quantise_once(w: jax.Array, transposed: bool) -> QuantisedWeight[jax.Array]:
+    """Both copies of a weight that will not change, each sharded as the weight is."""
+    scale = _weight_scale(w)
+    values = (w.astype(FLOAT) * (1 / scale)).astype(FP8)
+    return QuantisedWeight(*(values, values.T)[:: 1 if transposed else -1], scale)
+
+
+def _weight_scale(w: jax.Array) -> jax.Array:
+    return jnp.maximum(top_of(w), _LEAST_WEIGHT_TOP) / LARGEST
+
+
+def _cast_matrix(
+    x: jax.Array, factors: Copies, columns: jax.Array | None, implementation: Implementation | None
+) -> Copies:
+    """`x * columns * factors[0]` and the transpose of `x * columns * factors[1]`, on one device."""
+    chosen = implementation or implementations.default_implementation(FP8)
+    m, n = x.shape
+    shapes = [s for s, f in zip(((m, n), (n, m)), factors, strict=True) if f is not None]
+    stores = tuple(launches.type_name(jax.ShapeDtypeStruct(shape, FP8)) for shape in shapes)
+    loads = (launches.type_name(x),)
+    name = launches.unique_name("cast", (m, n, 0), loads, stores, columns is None)
+    launch = launches.Launch(name, chosen, (m, n, 0), loads, stores, reason="to FP8")
+
+    def call(x: jax.Array, factors: Copies, columns: jax.Array | None) -> Copies:
+        caster = _caster(name, chosen, implementations.multiprocessors(chosen))
+        return launches.mark(launch, caster(x, *factors, columns))
+
+    return (call if chosen == "xla" else jax.custom_batching.sequential_vmap(call))(
+        x, factors, columns
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _caster(name: str, implementation: Implementation, multiprocessors: int) -> jax.stages.Wrapped:
+    """One jitted function for each distinct cast, so that it is traced and lowered once."""
+
+    def caster(
+        x: jax.Array,
+        plain: jax.Array | None,
+        transposed: jax.Array | None,
+        columns: jax.Array | None,
+    ) -> Copies:
+        if implementation != "xla":
+            return cast_to_fp8(
+                x,
+                plain=plain,
+                transposed=transposed,
+                columns=columns,
+                multiprocessors=multiprocessors,
+                name=name,
+                interpret=implementation == "interpret",
+            )
+        wide = x.astype(FLOAT) if columns is None else x.astype(FLOAT) * columns[None]
+        first, second = jax.tree.map(lambda f: (wide * f[:, None]).astype(FP8), (plain, transposed))
+        return first, None if second is None else second.T
+
+    return launches.named(name, caster)
+
+
+def normalised_top(width: int) -> jax.Array:
+    """No element of a row whose mean square is at most 1 exceeds the root of the row's width."""
+    return jnp.float32(math.sqrt(width))

@@ -1,0 +1,97 @@
+"""The one description of a matrix product, for forward GEMMs and for both kinds of gradient."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from coda_jax.pallas_kernels.problem import FP8
+
+FIRST, LAST = 0, -1
+_TINY = 1e-37
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Factor:
+    """The matrix `scale * values`.
+
+    Attributes:
+      values: An array. An activation's leading dimensions together are one side of the matrix.
+      contracted: The side that the product sums over: `FIRST` or `LAST`.
+      scale: None, one float32 number, or for an activation one for each row.
+      origin: Where the scale comes from, for `explain`.
+    """
+
+    values: jax.Array
+    contracted: int = dataclasses.field(default=LAST, metadata={"static": True})
+    scale: jax.Array | None = None
+    origin: str = dataclasses.field(default="", metadata={"static": True})
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.values.dtype == FP8
+
+    @property
+    def summed_axes(self) -> tuple[int, ...]:
+        last = self.values.ndim - 1
+        return (last,) if self.contracted == LAST else tuple(range(last))
+
+    def times(self, scale: jax.Array | None) -> "Factor":
+        return dataclasses.replace(self, scale=combined(self.scale, scale))
+
+    def with_values(self, values: jax.Array) -> "Factor":
+        return dataclasses.replace(self, values=values)
+
+
+class Pair(NamedTuple):
+    """One term of a product: `left @ rights[way]` is added to the accumulator `way`."""
+
+    left: Factor
+    rights: tuple[Factor, ...]
+
+
+# A sum of pairs. Those of one dtype must agree in their combined scale, since the epilogue applies
+# it to their sum. One 16-bit pair may follow FP8 ones.
+type Product = Sequence[Pair]
+
+
+def combined(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
+    """The product of two scales, of which None is 1."""
+    return b if a is None else a if b is None else a * b
+
+
+def scale_rows(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """`x` in float32, times one number or one for each row."""
+    return x.astype(jnp.float32) * (scale[..., None] if scale.ndim else scale)
+
+
+def unscaled(product: Product) -> tuple[list[Pair], list[jax.Array | None]]:
+    """The product with no scales, and the scale that each accumulator then lacks.
+
+    FP8 weights are also given the one layout that the tensor cores take for them, `[N, K]`.
+    """
+    lead = product[0]
+
+    def rescaled(factor: Factor, like: Factor) -> Factor:
+        values, contracted = factor.values, factor.contracted
+        if like.is_fp8 and not factor.is_fp8:
+            assert like.scale is not None
+            ratio = (1.0 if factor.scale is None else factor.scale) / jnp.maximum(like.scale, _TINY)
+            values = scale_rows(values, ratio).astype(jnp.bfloat16)
+        if like.is_fp8 and contracted == FIRST:
+            values, contracted = lax.transpose(values, (1, 0)), LAST
+        return Factor(values, contracted)
+
+    pairs = [
+        Pair(rescaled(left, lead.left), tuple(map(rescaled, rights, lead.rights)))
+        for left, rights in product
+    ]
+    return pairs, [combined(lead.left.scale, right.scale) for right in lead.rights]
+
+
+def origins(*factors: Factor) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(factor.origin for factor in factors if factor.origin))

@@ -1,0 +1,98 @@
+"""The rewrite that moves an RMSNorm past its GEMM.
+
+    rmsnorm(x) @ W  =  r * (x @ (γ[:, None] * W)),     r = rsqrt(mean(x²) + eps)
+
+The mean square comes from the epilogue that made `x`, the gain `γ` rides on the weight's cast, and
+`r` becomes the first operation of the stage's own epilogue.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var
+
+from coda_jax import epilogues
+from coda_jax.ir import graph
+from coda_jax.ir.graph import FLOAT, Kind, Node
+from coda_jax.ir.trace import stored, trace
+from coda_jax.runtime.product import scale_rows
+from coda_jax.runtime.sharding import Rows, whole
+from coda_jax.stages.plan import Builder, Gain, Plan, Step, rewrite_stages
+from coda_jax.stages.stage import Arguments, Stage, Term, operand_key
+from coda_jax.stages.statistic import Statistic, mean_square
+
+
+def defer_norms(plan: Plan) -> Plan:
+    """`plan` with no stage left that has a norm. Stages that read one input share its work."""
+
+    def defer(builder: Builder, stage: Stage, step: Step) -> Step:
+        args: Arguments[Var] = step.args
+        if (norm := args.norm) is None:
+            return step
+        (term,) = args.terms
+        statistic = shared_statistic(builder, term.x, norm.mean_square, stage.rows)
+        if not any(w.is_fixed for w in term.weights):
+            folded = tuple(dataclasses.replace(w, gain=norm.gain) for w in term.weights)
+            term, stage = Term(term.x, folded), dataclasses.replace(stage, is_normalised=True)
+        elif stage.dtype == jnp.float16:  # There `x * γ` can overflow, so the pass applies `r` too.
+            x = shared_normalised(builder, term.x, norm.gain, statistic, norm.eps)
+            return step._replace(args=Arguments((Term(x, term.weights),), args.operands))
+        else:
+            term = Term(shared_gained(builder, term.x, norm.gain), term.weights)
+        args = Arguments((term,), (*args.operands, statistic))
+        return step._replace(op=_row_scaled(stage, len(args.operands) - 1, norm.eps), args=args)
+
+    shared_statistic, shared_gained = functools.cache(_statistic), functools.cache(_gained)
+    shared_normalised = functools.cache(_normalised)
+    return rewrite_stages(plan, defer)
+
+
+def _statistic(builder: Builder, x: Var, cached: Var | None, rows: Rows) -> Var:
+    """The mean square of `x`: from its `Stream`, from the epilogue that made it, or from a pass."""
+    if cached is None and (found := builder.by_product(x, _mean_square_of)):
+        cached = builder.apply(functools.partial(rows.fit, trailing=0), found)
+    elif cached is None:
+        cached = builder.apply(lambda x: mean_square(lax.stop_gradient(x)), x)
+    return builder.add(Step(Statistic.of(x.aval.shape), (x, cached), (Var(cached.aval),)))[0]
+
+
+def _mean_square_of(tile: Node, columns: int) -> Node:
+    total = graph.reduce("sum", graph.apply("square", tile), Kind.PER_COLUMN)
+    return graph.apply("mul", total, graph.constant(1 / columns))
+
+
+def _times_gain(x: jax.Array, gain: jax.Array) -> jax.Array:
+    columns = jnp.expand_dims(whole(gain).astype(FLOAT), range(x.ndim - 1))
+    return (x.astype(FLOAT) * columns).astype(x.dtype)
+
+
+def _gained(builder: Builder, x: Var, gain: Var) -> Var:
+    return builder.apply(_times_gain, x, gain, op=Gain)
+
+
+def _normalised(builder: Builder, x: Var, gain: Var, statistic: Var, eps: float) -> Var:
+    def normalise(x: jax.Array, gain: jax.Array, statistic: jax.Array) -> jax.Array:
+        return _times_gain(scale_rows(x, epilogues.row_scale(statistic, eps)), gain).astype(x.dtype)
+
+    return builder.apply(normalise, x, gain, statistic)
+
+
+def _row_scaled(stage: Stage, number: int, eps: float) -> Stage:
+    """`stage`, whose epilogue first scales its accumulators by its new operand `number`."""
+    inner, ways, program = stage.traced, stage.ways, stage.program
+
+    def epilogue(*args: jax.Array) -> Any:
+        r = epilogues.row_scale(args[-1], eps)
+        return inner(*(acc * r for acc in args[:ways]), *args[ways:-1])
+
+    leaves = [*(value.node for value in inner.inputs), graph.operand(operand_key(number), Kind.ROW)]
+    traced = trace(epilogue, leaves, math.prod(stage.rows.shape), program.columns, program.group)
+    pairs = zip(program.outputs, traced.nodes, strict=True)
+    outputs = tuple(out._replace(node=stored(node, out.dtype)) for out, node in pairs)
+    program = dataclasses.replace(program, outputs=outputs)
+    return dataclasses.replace(stage, traced=traced, program=program)
