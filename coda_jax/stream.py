@@ -14,8 +14,9 @@ class Stream:
     """An activation with its cached mean square, as `linear_residual` returns it.
 
     Passing it on to an op with a `norm` saves a pass over the activation. It cannot be edited:
-    change `value` and make a new `Stream`, which computes the statistic afresh. It is a pytree so
-    that it can cross `jit` and `scan`; do not change its leaves with `jax.tree.map`.
+    change `value` and make a new `Stream`, which computes the statistic afresh: in a chain, in
+    the epilogue that makes the value. It is a pytree so that it can cross `jit` and `scan`; do not
+    change its leaves with `jax.tree.map`.
 
     >>> import jax.numpy as jnp, coda_jax as coda
     >>> stream = coda.Stream(jnp.ones((2, 4)))
@@ -27,7 +28,8 @@ class Stream:
 
     def __init__(self, value: ArrayLike) -> None:
         self._value = checks.activation("value", value)
-        self._cached = lax.stop_gradient(statistic.mean_square(self._value))
+        measure = statistic.measure_p.bind if is_recording() else statistic.mean_square
+        self._cached = lax.stop_gradient(measure(self._value))
 
     @property
     def value(self) -> jax.Array:

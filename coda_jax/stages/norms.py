@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Var
 
 from coda_jax import epilogues
@@ -22,9 +21,9 @@ from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.trace import stored, trace
 from coda_jax.runtime.product import scale_rows
 from coda_jax.runtime.sharding import Rows, whole
-from coda_jax.stages.plan import Builder, Gain, Plan, Step, rewrite_stages
+from coda_jax.stages.plan import Builder, Gain, Plain, Plan, Step, rewrite_stages
 from coda_jax.stages.stage import Arguments, Stage, Term, operand_key
-from coda_jax.stages.statistic import Statistic, mean_square
+from coda_jax.stages.statistic import Measure, Statistic, mean_square, measured
 
 
 def defer_norms(plan: Plan) -> Plan:
@@ -35,7 +34,7 @@ def defer_norms(plan: Plan) -> Plan:
         if (norm := args.norm) is None:
             return step
         (term,) = args.terms
-        statistic = shared_statistic(builder, term.x, norm.mean_square, stage.rows)
+        statistic = shared_statistic(builder, term.x, norm.mean_square)
         if not any(w.is_fixed for w in term.weights):
             folded = tuple(dataclasses.replace(w, gain=norm.gain) for w in term.weights)
             term, stage = Term(term.x, folded), dataclasses.replace(stage, is_normalised=True)
@@ -52,12 +51,29 @@ def defer_norms(plan: Plan) -> Plan:
     return rewrite_stages(plan, defer)
 
 
-def _statistic(builder: Builder, x: Var, cached: Var | None, rows: Rows) -> Var:
-    """The mean square of `x`: from its `Stream`, from the epilogue that made it, or from a pass."""
-    if cached is None and (found := builder.by_product(x, _mean_square_of)):
-        cached = builder.apply(functools.partial(rows.fit, trailing=0), found)
-    elif cached is None:
-        cached = builder.apply(lambda x: mean_square(lax.stop_gradient(x)), x)
+def measure_in_epilogues(plan: Plan) -> Plan:
+    """`plan` with each mean square taken by the epilogue that makes the value, or else by a pass."""
+    builder = Builder(plan)
+    for step in plan.steps:
+        if not isinstance(step.op, Measure):
+            builder.add(step)
+        elif found := builder.by_product(step.args[0], _mean_square_of):
+            fit = functools.partial(_listed_like, Rows.of(step.args[0].aval))
+            builder.add(step._replace(op=Plain(fit), args=(found,)))
+        else:
+            builder.add(
+                step._replace(op=Plain(lambda x: [mean_square(x)], is_differentiable=False))
+            )
+    return builder.finish()
+
+
+def _listed_like(rows: Rows, vector: jax.Array) -> list[jax.Array]:
+    return [rows.fit(vector, 0)]
+
+
+def _statistic(builder: Builder, x: Var, cached: Var | None) -> Var:
+    if cached is None:
+        (cached,) = builder.add(Step(Measure(), (x,), (Var(measured(x.aval)),)))
     return builder.add(Step(Statistic.of(x.aval.shape), (x, cached), (Var(cached.aval),)))[0]
 
 

@@ -10,7 +10,7 @@ from jax.extend.core import Var
 from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.program import Output
 from coda_jax.stages.stage import Arguments, Stage
-from coda_jax.stages.statistic import Statistic
+from coda_jax.stages.statistic import Measure, Statistic
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Quantise:
 class Step(NamedTuple):
     """One operation. A stage reads `Arguments`, and any other a tuple of variables."""
 
-    op: Stage | Statistic | Quantise | Plain
+    op: Stage | Measure | Statistic | Quantise | Plain
     args: Any
     outputs: tuple[Var, ...]
     scope: str = ""

@@ -5,7 +5,7 @@ from jax.extend import core
 
 from coda_jax.stages.plan import Plain, Plan, Step, View
 from coda_jax.stages.stage import stage_p
-from coda_jax.stages.statistic import Statistic, statistic_p
+from coda_jax.stages.statistic import Measure, Statistic, measure_p, statistic_p
 
 _RELABELS = {"name", "copy", "sharding_constraint", "reshard"}
 _RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
@@ -26,6 +26,8 @@ def read(jaxpr: core.Jaxpr) -> Plan:
         if eqn.primitive is stage_p:
             args = jax.tree.unflatten(eqn.params["tree"], map(variable, eqn.invars))
             steps.append(Step(eqn.params["stage"], args, outputs, str(eqn.source_info.name_stack)))
+        elif eqn.primitive is measure_p:
+            steps.append(Step(Measure(), tuple(map(variable, eqn.invars)), outputs))
         elif eqn.primitive is statistic_p:
             statistic = Statistic.of(eqn.invars[0].aval.shape)
             steps.append(Step(statistic, tuple(map(variable, eqn.invars)), outputs))

@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend import core
 
 from coda_jax import epilogues
@@ -46,3 +47,16 @@ class Statistic:
 
 statistic_p = core.Primitive("coda_statistic")  # `from_cache`, inside a chain.
 statistic_p.def_abstract_eval(lambda x, cached: cached)
+
+
+class Measure:
+    """The step that fills the cache: `mean_square(x)`, with no gradient."""
+
+
+def measured(x: ShapedArray) -> ShapedArray:
+    sharding = x.sharding.update(spec=jax.P(*x.sharding.spec[: x.ndim - 1]))
+    return x.update(shape=x.shape[:-1], dtype=FLOAT, sharding=sharding, weak_type=False)
+
+
+measure_p = core.Primitive("coda_measure")
+measure_p.def_abstract_eval(measured)
