@@ -1,10 +1,13 @@
 """Finds a model's files, in a folder or on Hugging Face's hub."""
 
+import fnmatch
+import functools
 import importlib
 import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -44,16 +47,36 @@ def resolve(
     hub_id = r"\w[\w.-]*/\w[\w.-]*"
     if not isinstance(folder_or_hub_id, str) or not re.fullmatch(hub_id, folder_or_hub_id):
         raise FileNotFoundError(f"{folder} is neither a folder nor a hub id such as 'owner/name'")
-    download = optional("huggingface_hub").snapshot_download
+    client = optional("huggingface_hub")
     try:
-        return Path(download(folder_or_hub_id, allow_patterns=list(files), revision=revision))
+        names = client.list_repo_files(folder_or_hub_id, revision=revision)
     except Exception as error:  # Each release of the client has its own network errors.
-        # Offline, the cache may lack files that nobody will open. A reader names any that it needs.
-        if cached := getattr(error, "snapshot_path", None):
-            return Path(cached)
+        if cached := _cached(client, folder_or_hub_id, revision):
+            return cached
         raise OSError(
             f"{folder_or_hub_id} is not a folder, and downloading it from the hub failed: {error}"
         ) from error
+    wanted = [name for name in names if any(fnmatch.fnmatchcase(name, file) for file in files)]
+    if not wanted:
+        raise FileNotFoundError(f"{folder_or_hub_id} on the hub has none of {', '.join(files)}")
+    download = functools.partial(client.hf_hub_download, folder_or_hub_id)
+    try:
+        # The first file fixes the commit, which is the name of its snapshot's folder.
+        snapshot = Path(download(wanted[0], revision=revision)).parents[wanted[0].count("/")]
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(functools.partial(download, revision=snapshot.name), wanted[1:]))
+    except Exception as error:
+        raise OSError(f"downloading {folder_or_hub_id} from the hub failed: {error}") from error
+    return snapshot
+
+
+def _cached(client: ModuleType, hub_id: str, revision: str | None) -> Path | None:
+    """The model's folder in the hub's cache. It may lack files, and a reader names any it needs."""
+    try:
+        return Path(client.snapshot_download(hub_id, revision=revision, local_files_only=True))
+    except OSError as error:
+        incomplete = getattr(error, "snapshot_path", None)
+        return None if incomplete is None else Path(incomplete)
 
 
 def optional(module: str) -> ModuleType:
