@@ -193,7 +193,7 @@ def _probes(conversation: Conversation) -> Iterator[tuple[str, bool, list[Record
     found = {}
     for index, message in enumerate(messages):
         role = message["role"]
-        if role not in ("user", "assistant"):
+        if not message.get("tool_calls"):
             is_system = role in ("system", "developer")
             what = f"{'later ' * (is_system and index > 0)}{role} messages"
             found[what] = not is_system, changed(index, content=_PROBE)

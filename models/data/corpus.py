@@ -191,13 +191,29 @@ def _choose(folder: Path, found: list[Path], reading: Reading, split: str | None
     for path in found:
         files.check_regular(path)
     if reading.first_release:
-        old = [path for path in found if reading.format_of(path) in ("text", "jsonl", "json")]
+        old = [path for path in found if not _is_table(path, reading)]
         return old or found
     if reading.format == "text":
         return found
     # If nothing else is left, reading them says what is wrong with them.
     found = [path for path in found if not files.is_named_as_metadata(path)] or found
-    return [path for path in found if not _is_foreign(path, reading)] or found
+    chosen = [path for path in found if not _is_foreign(path, reading)] or found
+    if not all(_is_table(path, reading) for path in chosen):
+        # Among notes, a spreadsheet that cannot even be opened is no reason to stop.
+        chosen = [path for path in chosen if not _is_table(path, reading) or _opens(path, reading)]
+    return chosen
+
+
+def _is_table(path: Path, reading: Reading) -> bool:
+    return reading.format_of(path) in ("csv", "parquet", "arrow")
+
+
+def _opens(path: Path, reading: Reading) -> bool:
+    try:
+        next(reading.records(path), None)
+    except InputError:
+        return False
+    return True
 
 
 def _is_foreign(path: Path, reading: Reading) -> bool:

@@ -71,6 +71,7 @@ def _check_width(
         raise error_at(
             path,
             line,
-            f"the row has {len(cells)} cells, and the header {width}. The first line must name the "
-            f"columns, and a cell that holds {delimiter!r} or a line end must be in quotes.",
+            f"the row has {len(cells)} cells, and the header {width} ({header[0][:30]!r}, …). The "
+            "first line must name the columns, with no title above it, and a cell that holds "
+            f"{delimiter!r} or a line end must be in quotes.",
         )

@@ -11,6 +11,7 @@ import numpy as np
 from coda_jax.models.data.chat import ChatEncoder
 from coda_jax.models.data.documents import Conversation, Document, Text, TokenIds
 from coda_jax.models.data.errors import InputError
+from coda_jax.models.data.records import is_blank
 from coda_jax.models.data.tally import Tally
 from coda_jax.models.data.templates import Templates
 from coda_jax.models.data.tokenizer import Tokenizer
@@ -107,6 +108,10 @@ class Encoder:
         for conversation in conversations:
             if self._chat.has_answer(conversation):
                 kept.append(conversation)
+                if any(
+                    m["role"] == "user" and is_blank(m["content"]) for m in conversation.messages
+                ):
+                    self._tally.warn("a message of the user is empty", conversation.place)
             else:
                 self._tally.warn("skipped, as it has no answer to train on", conversation.place)
         for ids, counted in self._chat.encode(kept):

@@ -71,11 +71,13 @@ class Layout:
     def unread(self, record: Record) -> Iterator[str]:
         """The record's other fields that may hold something to train on."""
         for name, value in record.items():
-            if name not in self.fields and isinstance(value, str | list | dict):
-                key = name.strip().lower()
-                is_label = key in _LABELS or key.endswith("_id")
-                if not (is_label or key in _OPTIONAL[self.name] or is_blank(value)):
-                    yield name
+            if name in self.fields or is_blank(value):
+                continue
+            key = name.strip().lower()
+            if key in _LABELS or key.endswith("_id") or key in _OPTIONAL[self.name]:
+                continue
+            if isinstance(value, str | list | dict) or any(key == answer for _, answer in _PAIRS):
+                yield name
 
 
 def find_layouts(record: Record) -> list[Layout]:
@@ -139,6 +141,7 @@ def _pairs(record: Record, name: LayoutName, *pairs: tuple[str, str]) -> list[La
         for first, second in pairs
         for prompt in find_names(record, (first,))
         for answer in find_names(record, (second,))
+        if not isinstance(record[answer], bool | float)  # A score or a class, and no answer.
     ]
 
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from coda_jax.models.data.errors import InputError, require
-from coda_jax.models.data.records import Located
+from coda_jax.models.data.records import DECODER, Located
 
 if TYPE_CHECKING:
     import datasets
@@ -85,18 +85,31 @@ def _records(
     number = 0
     try:
         for batch in batches:
+            convert = {field.name: _converter(field.type) for field in batch.schema}
             for start in range(0, len(batch), _BATCH_ROWS):
                 for row in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="strict"):
                     number += 1
-                    yield f"{name}, row {number}", {k: _without_nulls(v) for k, v in row.items()}
+                    yield f"{name}, row {number}", {k: convert[k](v) for k, v in row.items()}
     except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         raise InputError(f"{name}, row {number + 1}: the table cannot be read: {error}") from error
 
 
-def _without_nulls(value: object) -> object:
-    """A column gives each of its objects the keys of all, with null for those that one lacks."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_without_nulls(inner) for inner in value]
+def _converter(kind: "pyarrow.DataType") -> Callable[[Any], object]:
+    """A function that gives a value of this type back as it was in JSON."""
+    import pyarrow
+
+    if isinstance(kind, pyarrow.JsonType):  # How `datasets` stores values of mixed types.
+        return lambda text: text and DECODER.decode(text)
+    if pyarrow.types.is_struct(kind):
+        # A column gives each of its objects the keys of all, with null for those that one lacks.
+        inner = {field.name: _converter(field.type) for field in kind}
+        return lambda value: value and {k: inner[k](v) for k, v in value.items() if v is not None}
+    if isinstance(kind, pyarrow.ListType | pyarrow.LargeListType | pyarrow.FixedSizeListType):
+        item = _converter(kind.value_type)
+        if item is not _unchanged:
+            return lambda values: values and [item(value) for value in values]
+    return _unchanged
+
+
+def _unchanged(value: object) -> object:
     return value

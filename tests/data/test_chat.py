@@ -190,8 +190,8 @@ REFUSED = [
     ("phi", LOOP % "{{ m.content }}", CHATS[0], "would not learn to stop"),
     ("phi", LOOP % "{{ m.content }}{{ eos_token }}", CHATS[0], "nothing before an answer"),
     ("phi", LOOP % "#{{ m.content }}{{ eos_token }}", CHATS[0], "where the assistant's"),
-    ("phi", "{{ messages[0].content }}{% generation %}{% endgeneration %}", CHATS[0], "no token"),
-    ("phi", "{{ messages[0].content }}", CHATS[0], "leaves out the content"),
+    ("phi", LOOP % "{{ m.content }}" + "{% generation %}{% endgeneration %}", CHATS[0], "no token"),
+    ("phi", "{{ messages[0].content }}", CHATS[0], "leaves out assistant messages"),
 ]
 
 
@@ -231,7 +231,8 @@ def test_a_resumed_run_keeps_the_day_that_its_template_printed(tmp_path, folders
 
 @pytest.mark.network
 def test_smollm2_instruct(tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    name = str(tmp_path / "tokenizer")
+    AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(name)
     records = [{"messages": each} for each in CHATS]
     system = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
     marked = marked_template("smollm2").replace("You keep a mill.", system)

@@ -138,6 +138,16 @@ def test_tool_calls_in_every_spelling(tmp_path, folders):
     assert others == [first] * 3
 
 
+def test_a_column_of_json_is_decoded(tmp_path):
+    contents = pa.array(map(json.dumps, ["a", [{"type": "text", "text": "b"}]]), pa.json_())
+    turns = pa.StructArray.from_arrays([["user", "assistant"], contents], ["role", "content"])
+    table = pa.table({"messages": pa.ListArray.from_arrays([0, 2], turns)})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    write_records(tmp_path / "b.jsonl", [{"messages": chat("a", "b")}])
+    first, second = documents(load(tmp_path, chat_template="plain").store)
+    assert first == second
+
+
 def test_fields_of_any_name_and_alpacas_history(tmp_path):
     def tokens(record, **options):
         path = write_records(tmp_path / "a.jsonl", [record])
@@ -220,6 +230,16 @@ def test_a_field_that_is_left_out_is_named(tmp_path):
     assert "'document' is not trained on" in load(path, text_field=["document", "summary"]).said
 
 
+def test_a_text_with_a_score_is_still_read_as_text(tmp_path):
+    path = write_records(tmp_path / "a.jsonl", [{"input": "a", "output": 0.5}])
+    assert texts(path) == ["a"] and "'output' is not trained on" in load(path).said
+
+
+def test_an_empty_question_gets_a_warning(tmp_path):
+    path = write(tmp_path / "a.csv", "input,output\na,b\n,c\n")
+    assert "a.csv, line 3: a message of the user is empty" in load(path).said
+
+
 def test_text_beside_a_conversation_is_still_read_as_text(tmp_path):
     path = write_records(tmp_path / "a.jsonl", [{"instruction": "a", "output": "b", "text": "ab"}])
     assert texts(path) == ["ab"]
@@ -235,6 +255,7 @@ def test_text_beside_a_conversation_is_still_read_as_text(tmp_path):
         ("about.json", '{\n  "name": "mill",\n  "tags": ["a"]\n}'),
         ("classes.json", '["a", "b"]'),
         ("lengths.csv", "file,tokens\ntrain,5\n"),
+        ("budget.csv", b"Caf\xe9\n1,2\n"),
     ],
 )
 def test_metadata_beside_the_data_is_skipped_and_reported(tmp_path, name, content):
