@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 import coda_jax as coda
-from coda_jax import Implementation
+from coda_jax import Implementation, Precision
 from coda_jax.model_support import over_rows
 from coda_jax.models import checks, layers
 from coda_jax.models.config import LlamaConfig
@@ -32,6 +32,8 @@ class Llama(nnx.Module):
         dtype: The dtype of activations, and of the GEMMs' operands.
         param_dtype: The dtype in which parameters are stored.
         implementation: "mosaic", "interpret", "xla", or None for the kernels where they can run.
+        precision: "fp8" runs the blocks' projections in FP8. The embedding, attention and the
+            head keep `dtype`. It is an attribute too, which may be set between steps.
         remat: Whether the backward pass recomputes each block, and so saves only its input.
         recompute_swiglu: As for `LlamaBlock`.
         rngs: The source of the initial weights.
@@ -44,6 +46,7 @@ class Llama(nnx.Module):
         dtype: DTypeLike = jnp.bfloat16,
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation | None = None,
+        precision: Precision | None = None,
         remat: bool = False,
         recompute_swiglu: bool = False,
         rngs: nnx.Rngs,
@@ -65,6 +68,7 @@ class Llama(nnx.Module):
             dtype=dtype,
             param_dtype=param_dtype,
             implementation=implementation,
+            precision=precision,
             recompute_swiglu=recompute_swiglu,
         )
         self.embed_tokens = table()
@@ -72,6 +76,15 @@ class Llama(nnx.Module):
         self.norm = Norm(config.hidden_size, param_dtype)
         if not config.tie_word_embeddings:
             self.lm_head = table()
+
+    @property
+    def precision(self) -> Precision | None:
+        return self.layers[0].precision
+
+    @precision.setter
+    def precision(self, precision: Precision | None) -> None:
+        for block in self.layers:
+            block.precision = checks.precision(precision)
 
     def __call__(
         self,
@@ -138,6 +151,7 @@ class Llama(nnx.Module):
         dtype: DTypeLike = jnp.bfloat16,
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation | None = None,
+        precision: Precision | None = None,
         remat: bool = False,
         recompute_swiglu: bool = False,
         sharding: Callable[[jax.ShapeDtypeStruct], jax.sharding.Sharding] | None = None,
@@ -146,7 +160,8 @@ class Llama(nnx.Module):
 
         Args:
             folder_or_hub_id: A folder with `config.json` and safetensors, or a model on the hub.
-            dtype, param_dtype, implementation, remat, recompute_swiglu: As for the constructor.
+            dtype, param_dtype, implementation, precision, remat, recompute_swiglu: As for the
+                constructor.
             sharding: Says where each tensor goes, given its shape and dtype.
         """
         folder = hub.resolve(folder_or_hub_id)
@@ -156,6 +171,7 @@ class Llama(nnx.Module):
             dtype=dtype,
             param_dtype=param_dtype,
             implementation=implementation,
+            precision=precision,
             remat=remat,
             recompute_swiglu=recompute_swiglu,
         )

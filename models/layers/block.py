@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 import coda_jax as coda
-from coda_jax import Implementation
+from coda_jax import Implementation, Precision
 from coda_jax.models import checks, layers
 from coda_jax.models.config import LlamaConfig
 from coda_jax.models.layers import Norm, Params, Projection
@@ -20,12 +20,14 @@ class _Settings(NamedTuple):
     head_dim: int
     eps: float
     implementation: Implementation | None
+    precision: Precision | None
     recompute_swiglu: bool
 
 
 def _block(settings: _Settings, params: Params, x: coda.Stream, context: Context) -> coda.Stream:
     attn, mlp = params["self_attn"], params["mlp"]
     options: dict[str, Any] = {"transposed": True, "implementation": settings.implementation}
+    options["precision"] = settings.precision
 
     def norm(holder: Params | None) -> coda.RMSNorm | None:
         return None if holder is None else coda.RMSNorm(holder["weight"], settings.eps)
@@ -64,6 +66,7 @@ class LlamaBlock(nnx.Module):
         dtype: The dtype of activations, and of the GEMMs' operands.
         param_dtype: The dtype in which parameters are stored.
         implementation: "mosaic", "interpret", "xla", or None for the kernels where they can run.
+        precision: "fp8" runs all three GEMMs of each projection in FP8. Attention keeps `dtype`.
         recompute_swiglu: Whether the backward kernel rebuilds SwiGLU's output, which is then not
             saved. That is a third of what the MLP keeps, and costs no extra GEMM.
         rngs: The source of the initial weights.
@@ -76,6 +79,7 @@ class LlamaBlock(nnx.Module):
         dtype: DTypeLike = jnp.bfloat16,
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation | None = None,
+        precision: Precision | None = None,
         recompute_swiglu: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
@@ -84,6 +88,7 @@ class LlamaBlock(nnx.Module):
         self.config = config
         self.dtype = checks.float_dtype("dtype", dtype)
         self.implementation = implementation
+        self.precision = checks.precision(precision)
         self.recompute_swiglu = checks.boolean("recompute_swiglu", recompute_swiglu)
         param_dtype = checks.float_dtype("param_dtype", param_dtype)
 
@@ -173,5 +178,5 @@ class LlamaBlock(nnx.Module):
                 "and calls no submodule, so add an adapter's product to the weight itself"
             )
         sizes = self.config.head_dim, self.config.rms_norm_eps
-        settings = _Settings(*sizes, self.implementation, self.recompute_swiglu)
+        settings = _Settings(*sizes, self.implementation, self.precision, self.recompute_swiglu)
         return llama_block(settings, params, x, context, remat)

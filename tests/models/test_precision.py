@@ -1,0 +1,39 @@
+"""`precision="fp8"` on a model. The recipe itself is tested with the ops."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import coda_jax as coda
+from tests.models.helpers import abstract, batch, build, reference_token_losses, tiny, token_losses
+from tests.numerics import errors
+
+
+def test_the_projections_alone_are_in_fp8_and_the_attribute_turns_it_off():
+    config = tiny(vocab_size=384, hidden_size=256, intermediate_size=512, head_dim=64)
+    model = abstract(config, implementation="mosaic", precision="fp8")
+    tokens = jax.ShapeDtypeStruct((1, 640), jnp.int32)
+
+    def precisions():
+        found = coda.explain(lambda model, tokens: model.loss(tokens, tokens), model, tokens)
+        launches = [launch for launch in found.forward + found.backward if launch.shape[2]]
+        head = {launch.precision for launch in launches if 384 in launch.shape}
+        return head, {launch.precision for launch in launches if 384 not in launch.shape}
+
+    assert model.precision == "fp8" and precisions() == ({"bfloat16"}, {"fp8"})
+    model.precision = None
+    assert precisions() == ({"bfloat16"}, {"bfloat16"})
+
+
+@pytest.mark.filterwarnings("ignore:this device has no FP8")
+def test_losses_and_gradients_are_the_references_up_to_fp8s_rounding():
+    model = build(tiny(hidden_size=64), dtype=jnp.bfloat16, implementation="xla", precision="fp8")
+    data = batch(model.config, (2, 16))
+    found = errors(token_losses(model, *data), reference_token_losses(model, *data))
+    # Rounding two factors to e4m3 is an error of 0.04, and a gradient passes through several GEMMs.
+    assert 0.04 < max(found.values()) < 0.2, found
+
+
+def test_an_unknown_precision_is_named():
+    with pytest.raises(ValueError, match=r"precision must be one of .*'int8'"):
+        abstract(tiny(), precision="int8")
