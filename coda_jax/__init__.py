@@ -17,6 +17,8 @@ from coda_jax.operands import (
 )
 from coda_jax.ops import (
     linear,
+    linear_glu,
+    linear_norm_residual,
     linear_residual,
     linear_residual_norm_linear,
     linear_rope,
@@ -58,6 +60,8 @@ __all__ = [
     "gemm",
     "linear",
     "linear_cross_entropy",
+    "linear_glu",
+    "linear_norm_residual",
     "linear_residual",
     "linear_residual_norm_linear",
     "linear_rope",

@@ -26,12 +26,19 @@ def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
     return jax.nn.silu(gate) * up
 
 
+def rms_norm(z: jax.Array, mean_square: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
+    return z * row_scale(mean_square, eps) * weight
+
+
 def head_norm(z: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
     """RMSNorm within one head."""
-    return z * row_scale(mean_square(z)[:, None], eps) * weight
+    return rms_norm(z, mean_square(z)[:, None], weight, eps)
 
 
-def rope(z: jax.Array, table: jax.Array) -> jax.Array:
-    """Rotates column `i` of a head with column `i + head_size / 2`."""
-    (a, b), (cos, sin) = jnp.split(z, 2, axis=1), jnp.split(table, 2, axis=1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=1)
+def rope(z: jax.Array, table: jax.Array, width: int | None = None) -> jax.Array:
+    """Rotates column `i` with column `i + width / 2`, in the first `width` columns of a head."""
+    size = z.shape[-1]
+    width = width or size
+    edges = [width // 2, width] if width < size else [width // 2]
+    (a, b, *rest), (cos, sin, *_) = jnp.split(z, edges, axis=-1), jnp.split(table, edges, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, *rest], axis=-1)

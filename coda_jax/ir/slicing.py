@@ -13,6 +13,14 @@ from coda_jax.ir.roles import NO_ROLE, Refused, Value, shared_roles
 _SLICE_MULTIPLE = 8  # Threads hold accumulator columns in interleaved runs of 8.
 
 
+def can_cut(group: int, column: int) -> bool:
+    """Whether an epilogue may slice a group of that width at `column`.
+
+    A group that is no multiple of 16 never reaches the kernel, and XLA cuts anywhere.
+    """
+    return bool(group % 16) or column % _SLICE_MULTIPLE == 0
+
+
 def _static_start(index: Value, aval: Any, axes: Sequence[int]) -> tuple[int, int]:
     """The axis and the start of a gather or scatter that is only a slice."""
     if index.node.op != "constant" or aval.shape != (1,):
@@ -34,9 +42,7 @@ class Slicing:
                 "it moves values between columns, which lie in different tiles. Pass "
                 "group=head_size to pair columns within a head, or a pair of weights for a gate"
             )
-        # A group that is no multiple of 16 never reaches the kernel, and XLA cuts anywhere.
-        multiple = 1 if self.width % 16 else _SLICE_MULTIPLE
-        if any(edge % multiple or not 0 <= edge <= self.width for edge in edges):
+        if not all(can_cut(self.width, edge) and 0 <= edge <= self.width for edge in edges):
             raise Refused(f"columns must be cut at multiples of {_SLICE_MULTIPLE} within the group")
 
     def _slice(self, x: Value, aval: Any, axis: int, start: int, stop: int) -> Value:

@@ -4,48 +4,62 @@ Each takes activations with any leading dimensions and weights of `[in, out]`, o
 `transposed=True`. Call several inside one `coda.chain` to fuse their backward passes.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from coda_jax import checks, epilogues, stream, weights
 from coda_jax.chain import chain
-from coda_jax.gemm import gemm
+from coda_jax.gemm import elementwise, gemm
 from coda_jax.norm import RMSNorm, checked_gain
-from coda_jax.operands import Operand, per_column, repeated, tile
+from coda_jax.operands import Operand, per_column, per_row, tile
 from coda_jax.runtime.implementation import Implementation, Precision
 from coda_jax.runtime.sharding import whole
 from coda_jax.stream import Stream
 from coda_jax.weights import WeightLike
 
 
-def _project(
+class Options(TypedDict):
+    """What every ready op hands on to `gemm`."""
+
+    transposed: bool
+    precision: Precision | None
+    implementation: Implementation | None
+
+
+def project[T](
+    name: str,
     x: ArrayLike | Stream,
     named_weights: dict[str, WeightLike],
-    activation: Callable[..., Any],
-    operands: Sequence[Operand],
+    activation: Callable[..., T],
+    operands: Sequence[Operand] = (),
     *,
-    bias: ArrayLike | None,
-    transposed: bool,
+    bias: ArrayLike | None = None,
     **options: Any,
-) -> Any:
+) -> T:
     """`gemm` with the epilogue `activation(z + bias, *operands)`. Errors use the weights' names."""
-    value = checks.activation("x", stream.value_of(x))
-    counts = [weights.columns(name, w, value, transposed) for name, w in named_weights.items()]
+    value, transposed = checks.activation("x", stream.value_of(x)), options["transposed"]
+    counts = [weights.columns(key, w, value, transposed) for key, w in named_weights.items()]
     epilogue = activation
     if bias is not None:
         operands = [per_column(checks.shaped("bias", bias, (counts[0],))), *operands]
 
-        def epilogue(z: jax.Array, bias: jax.Array, *rest: jax.Array) -> Any:
+        def epilogue(z: jax.Array, bias: jax.Array, *rest: jax.Array) -> T:
             return activation(z + bias, *rest)
 
     ws = tuple(named_weights.values())
     w = ws[0] if len(ws) == 1 else (ws[0], ws[1])
-    return gemm(x, w, epilogue, *operands, transposed=transposed, **options)
+    return gemm(x, w, epilogue, *operands, name=name, **options)
+
+
+def norm_operands(name: str, norm: RMSNorm, y: jax.Array) -> list[Operand]:
+    """What `epilogues.rms_norm` reads, for a `y` whose own epilogue takes the mean square."""
+    gain = whole(checked_gain(name, norm, y.shape[-1]))
+    return [tile(y), per_row(Stream(y).mean_square), per_column(gain)]
 
 
 @chain
@@ -60,13 +74,15 @@ def linear(
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """`norm(x) @ w + bias`."""
-    options: Any = {
-        "transposed": transposed,
-        "precision": precision,
-        "implementation": implementation,
-        "name": "linear",
-    }
-    return _project(x, {"w": w}, lambda z: z, (), norm=norm, bias=bias, **options)
+    options = Options(transposed=transposed, precision=precision, implementation=implementation)
+    return project("linear", x, {"w": w}, lambda z: z, norm=norm, bias=bias, **options)
+
+
+def _gated_pair(w_gate: WeightLike, w_up: WeightLike) -> dict[str, WeightLike]:
+    shapes = [np.shape(w) for w in (w_gate, w_up)]  # type: ignore[arg-type]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"w_gate and w_up must have one shape, got {shapes[0]} and {shapes[1]}")
+    return {"w_gate": w_gate, "w_up": w_up}
 
 
 @chain
@@ -90,88 +106,50 @@ def linear_swiglu(
     >>> print(f"{coda.linear_swiglu(one, one, 2 * one, implementation='xla')[0, 0]:.6f}")
     1.462117
     """
-    if np.shape(w_gate) != np.shape(w_up):
-        shapes = f"{np.shape(w_gate)} and {np.shape(w_up)}"
-        raise ValueError(f"w_gate and w_up must have one shape, got {shapes}")
-    options: Any = {
-        "transposed": transposed,
-        "precision": precision,
-        "implementation": implementation,
-        "name": "swiglu",
-    }
-    pair = {"w_gate": w_gate, "w_up": w_up}
-    return _project(
-        x, pair, epilogues.swiglu, (), norm=norm, bias=None, recompute=recompute, **options
-    )
-
-
-def rope_table(
-    positions: ArrayLike,
-    inverse_frequencies: ArrayLike,
-    *,
-    scale: float = 1.0,
-    dtype: Any = jnp.float32,
-) -> jax.Array:
-    """The `[..., head_size]` table for `linear_rope`: cosines, then sines, times `scale`.
-
-    Phases are always float32. Under 16-bit compute, `dtype=jnp.float16` halves what the kernel
-    loads, and still has 8 times the precision of bfloat16.
-    """
-    positions, frequencies = jnp.asarray(positions), jnp.asarray(inverse_frequencies)
-    if positions.dtype in (jnp.bfloat16, jnp.float16):
-        raise TypeError(f"positions must be integers or float32, got {positions.dtype}")
-    if frequencies.ndim != 1 or frequencies.dtype.itemsize < 4:
-        found = f"{frequencies.dtype}{list(frequencies.shape)}"
-        raise ValueError(f"inverse_frequencies must be float32[head_size / 2], got {found}")
-    frequencies = jnp.expand_dims(frequencies.astype(jnp.float32), tuple(range(positions.ndim)))
-    phases = positions.astype(jnp.float32)[..., None] * frequencies
-    return (scale * jnp.concatenate([jnp.cos(phases), jnp.sin(phases)], axis=-1)).astype(dtype)
+    options = Options(transposed=transposed, precision=precision, implementation=implementation)
+    pair = _gated_pair(w_gate, w_up)
+    return project("swiglu", x, pair, epilogues.swiglu, norm=norm, recompute=recompute, **options)
 
 
 @chain
-def linear_rope(
+def linear_glu(
     x: ArrayLike | Stream,
-    w: WeightLike,
-    table: ArrayLike,
+    w_gate: WeightLike,
+    w_up: WeightLike,
     *,
+    activation: Callable[[jax.Array], jax.Array],
     norm: RMSNorm | None = None,
-    bias: ArrayLike | None = None,
-    head_norm: RMSNorm | None = None,
+    recompute: bool = False,
     transposed: bool = False,
     precision: Precision | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
-    """`rope(head_norm(norm(x) @ w + bias))`, as `[..., heads * head_size]`.
+    """`linear_swiglu` with any elementwise `activation` in place of SiLU, such as Gemma's GELU.
 
-    `table` comes from `rope_table` and gives the head size. Column `i` of a head is paired with
-    column `i + head_size / 2`, as in Hugging Face's Llama. `head_norm` is QK-norm.
+    >>> import jax, jax.numpy as jnp, coda_jax as coda
+    >>> one = jnp.ones((1, 1))
+    >>> y = coda.linear_glu(one, one, 2 * one, activation=jax.nn.gelu, implementation="xla")
+    >>> print(f"{y[0, 0]:.4f}")
+    1.6824
     """
-    value, table = checks.activation("x", stream.value_of(x)), checks.activation("table", table)
-    size, columns = (
-        table.shape[-1],
-        weights.columns("w", w, value, transposed),
-    )
-    if table.shape[:-1] != value.shape[:-1] or size % 2 or columns % size:
-        raise ValueError(
-            f"table must have shape {(*value.shape[:-1], 'head_size')}, with an even head size "
-            f"that divides w's {columns} columns; got {table.shape}"
-        )
-    operands = [repeated(table)]
-    if head_norm is not None:
-        weight = whole(checked_gain("head_norm", head_norm, size)).astype(jnp.float32)
-        operands.append(per_column(jnp.tile(weight, columns // size)))
+    if not callable(activation):
+        raise TypeError(f"activation must be a function such as jax.nn.gelu, got {activation!r}")
 
-    def rotate(z: jax.Array, table: jax.Array, *weight: jax.Array) -> jax.Array:
-        z = z if head_norm is None else epilogues.head_norm(z, weight[0], head_norm.eps)
-        return epilogues.rope(z, table)
+    def gated(gate: jax.Array, up: jax.Array) -> jax.Array:
+        return activation(gate) * up
 
-    options: Any = {
-        "transposed": transposed,
-        "precision": precision,
-        "implementation": implementation,
-        "name": "rope",
-    }
-    return _project(x, {"w": w}, rotate, operands, norm=norm, bias=bias, group=size, **options)
+    options = Options(transposed=transposed, precision=precision, implementation=implementation)
+    pair = _gated_pair(w_gate, w_up)
+    return project("glu", x, pair, gated, norm=norm, recompute=recompute, **options)
+
+
+def _residual(
+    x: ArrayLike, w: WeightLike, residual: ArrayLike | Stream, transposed: bool
+) -> jax.Array:
+    """The residual's array, which must have the shape of `x @ w`."""
+    x = checks.activation("x", x)
+    shape = (*x.shape[:-1], weights.columns("w", w, x, transposed))
+    return checks.shaped("residual", stream.value_of(residual), shape)
 
 
 @chain
@@ -181,24 +159,57 @@ def linear_residual(
     residual: ArrayLike | Stream,
     *,
     bias: ArrayLike | None = None,
+    scale: float = 1.0,
     transposed: bool = False,
     precision: Precision | None = None,
     implementation: Implementation | None = None,
 ) -> Stream:
-    """`x @ w + bias + residual`, in the residual's dtype, with its mean square for a later norm."""
-    x = checks.activation("x", x)
-    columns = weights.columns("w", w, x, transposed)
-    added = checks.shaped("residual", stream.value_of(residual), (*x.shape[:-1], columns))
-    options: Any = {
-        "transposed": transposed,
-        "precision": precision,
-        "implementation": implementation,
-        "name": "residual",
-    }
-    options |= {"norm": None, "bias": bias, "out_dtype": added.dtype}
-    return stream.with_statistic(
-        *_project(x, {"w": w}, epilogues.residual, [tile(added)], **options)
+    """`scale * (x @ w + bias) + residual`, in the residual's dtype, with its mean square."""
+    added = _residual(x, w, residual, transposed)
+    if not isinstance(scale, int | float) or not math.isfinite(scale):
+        raise TypeError(f"scale must be a finite Python number, got {scale!r}")
+
+    def add(z: jax.Array, added: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return epilogues.residual(z if scale == 1 else scale * z, added)
+
+    options = Options(transposed=transposed, precision=precision, implementation=implementation)
+    results = project(
+        "residual", x, {"w": w}, add, [tile(added)], bias=bias, out_dtype=added.dtype, **options
     )
+    return stream.with_statistic(*results)
+
+
+@chain
+def linear_norm_residual(
+    x: ArrayLike,
+    w: WeightLike,
+    norm: RMSNorm,
+    residual: ArrayLike | Stream,
+    *,
+    bias: ArrayLike | None = None,
+    transposed: bool = False,
+    precision: Precision | None = None,
+    implementation: Implementation | None = None,
+) -> Stream:
+    """`norm(x @ w + bias) + residual`, in the residual's dtype, with its mean square.
+
+    The norm follows the projection, as in Gemma 3 and OLMo 2. It needs whole rows, so one pass
+    after the GEMM scales, adds and takes the next mean square.
+    """
+    added = _residual(x, w, residual, transposed)
+    options = Options(transposed=transposed, precision=precision, implementation=implementation)
+    y = linear(x, w, bias=bias, **options)
+
+    def add(
+        y: jax.Array, mean_square: jax.Array, gain: jax.Array, added: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        return epilogues.residual(epilogues.rms_norm(y, mean_square, gain, norm.eps), added)
+
+    operands = *norm_operands("norm", norm, y), tile(added)
+    results = elementwise(
+        add, *operands, out_dtype=added.dtype, implementation=implementation, name="norm_residual"
+    )
+    return stream.with_statistic(*results)
 
 
 @chain
@@ -214,11 +225,7 @@ def linear_residual_norm_linear(
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, Stream]:
     """With `h = x @ w_in + residual`, returns `norm(h) @ w_out` and `h`, in two kernels."""
-    options: Any = {
-        "transposed": transposed,
-        "precision": precision,
-        "implementation": implementation,
-    }
+    options = Options(transposed=transposed, precision=precision, implementation=implementation)
     weights.columns("w_in", w_in, checks.activation("x", x), transposed)
     h = linear_residual(x, w_in, residual, **options)
     weights.columns("w_out", w_out, h.value, transposed)
