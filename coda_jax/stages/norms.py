@@ -52,7 +52,7 @@ def defer_norms(plan: Plan) -> Plan:
 
 
 def measure_in_epilogues(plan: Plan) -> Plan:
-    """`plan` with each mean square taken by the epilogue that makes the value, or else by a pass."""
+    """`plan` with each mean square taken by the epilogue that makes the value, or by a pass."""
     builder = Builder(plan)
     for step in plan.steps:
         if not isinstance(step.op, Measure):

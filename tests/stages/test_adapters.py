@@ -1,0 +1,164 @@
+"""Frozen weights and low-rank adapters, as further terms of a product."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType
+
+import coda_jax as coda
+from tests.fp8 import layer
+from tests.harness import (
+    BF16,
+    F16,
+    F32,
+    KERNELS,
+    check,
+    normal,
+    reference,
+    run,
+    weight,
+    with_gradients,
+)
+from tests.numerics import assert_close
+from tests.ops.test_sharding import mesh_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:this device has no FP8")
+RANKS = {"q": 4, "v": 16, "up": 8, "down": 3}  # The gate has no adapter.
+SCALE = 2.0
+
+
+def problem(dtype=BF16, transposed=True, rows=(2, 16)):
+    x, base = layer.arguments(rows, dtype=dtype, transposed=transposed)
+    base = {name: w if name == "gain" else w.astype(dtype) for name, w in base.items()}
+
+    def pair(name, rank):
+        k, n = base[name].shape[:: -1 if transposed else 1]
+        return weight(k, rank, F32, transposed), 0.2 * weight(rank, n, F32, transposed)
+
+    return base, x, {name: pair(name, rank) for name, rank in RANKS.items()}
+
+
+def fused(base, implementation, x, adapters, precision=None, transposed=True):
+    freeze = functools.partial(coda.freeze, transposed=transposed, precision=precision)
+    p = {name: w if name == "gain" else freeze(w) for name, w in base.items()}
+    p |= {name: coda.LowRank(p[name], *adapters[name], SCALE) for name in RANKS}
+    p["gain"] = adapters.get("gain", p["gain"])
+    return layer.fused(implementation, x, p, precision, transposed)
+
+
+def plain(base, x, adapters, transposed=True):
+    p = {name: w.astype(F32) for name, w in base.items()}
+    for name in RANKS:
+        a, b = adapters[name]
+        p[name] += SCALE * (b @ a if transposed else a @ b)
+    return layer.plain(x, p | {"gain": adapters.get("gain", p["gain"])}, transposed)
+
+
+def both(base, **options):
+    layout = {"transposed": options.get("transposed", True)}
+    return functools.partial(fused, base, **options), functools.partial(plain, base, **layout)
+
+
+@pytest.mark.parametrize("implementation", KERNELS)
+def test_adapters_on_the_kernel(implementation):
+    base, *args = problem()
+    check(*both(base), implementation, *args, tolerance=1.2e-2)
+
+
+@pytest.mark.parametrize(("dtype", "transposed"), [(F32, True), (F32, False), (F16, True)])
+def test_adapters_and_a_trained_gain(dtype, transposed):
+    base, x, adapters = problem(dtype, transposed)
+    args = x, adapters | {"gain": base["gain"]}
+    check(
+        *both(base, transposed=transposed), "xla", *args, tolerance=2e-3 if dtype == F16 else None
+    )
+
+
+@pytest.mark.parametrize("implementation", KERNELS)
+def test_adapters_on_an_fp8_base(implementation):
+    base, *args = problem()
+    ours, theirs = both(base, precision="fp8")
+
+    def build(i):
+        return with_gradients(functools.partial(ours, i))
+
+    found = run(build, implementation, *args)
+    assert_close(found, run(build, "xla", *args), layer.BETWEEN_IMPLEMENTATIONS)
+    assert_close(found, reference(with_gradients(theirs), *args), layer.AGAINST_FLOAT32)
+
+
+def test_a_base_that_is_an_array_is_trained_too():
+    def adapted(implementation, x, w, a, b, gain):
+        norm = coda.RMSNorm(gain)
+        return coda.linear(x, coda.LowRank(w, a, b), norm=norm, implementation=implementation)
+
+    def merged(x, w, a, b, gain):
+        unit = x * jax.lax.rsqrt(jnp.mean(x * x, 1, keepdims=True) + 1e-6)
+        return (unit * gain[None]) @ (w + a @ b)
+
+    weights = weight(32, 48, F32), weight(32, 4, F32), weight(4, 48, F32), normal(32, dtype=F32)
+    check(adapted, merged, "xla", normal(8, 32, dtype=F32), *weights)
+
+
+def test_sharded_rows_and_adapters():
+    (base, x, adapters), mesh = problem(F32, rows=(4, 8)), mesh_of(AxisType.Explicit)
+    adapters = {name: (a[:2], b[:, :2]) for name, (a, b) in adapters.items()}
+
+    def gradient(fn, base, x, adapters):
+        return jax.grad(lambda a: jnp.sin(fn(base, x=x, adapters=a)).sum())(adapters)
+
+    expected = reference(functools.partial(gradient, plain), base, x, adapters)
+    specs = dict.fromkeys(RANKS, (jax.P(None, "data"), jax.P("data")))
+    with jax.set_mesh(mesh):
+        args = *jax.device_put((base, x), jax.P("data")), jax.device_put(adapters, specs)
+        found = jax.jit(
+            functools.partial(gradient, functools.partial(fused, implementation="xla"))
+        )(*args)
+    assert_close(found, expected, 2e-5)
+
+
+@pytest.mark.parametrize("precision", [None, "fp8"])
+def test_the_base_is_read_in_place_and_siblings_share_one_projection(precision):
+    base, x, adapters = problem()
+    freeze = functools.partial(coda.freeze, transposed=True, precision=precision)
+    held = {name: w if name == "gain" else freeze(w) for name, w in base.items()}
+
+    def step(x, adapters):
+        p = held | {name: coda.LowRank(held[name], *adapters[name]) for name in RANKS}
+        return layer.fused("mosaic", x, p, precision)
+
+    found = coda.explain(step, x, adapters)
+    assert sum(launch.name.startswith("coda_low_rank") for launch in found.forward) == 4
+    assert not [kept for kept in found.saved if kept.shape in {w.shape for w in base.values()}]
+    gradients = [launch.shape for launch in found.backward if "weight_gradient" in launch.name]
+    assert len(gradients) == 9 and all(64 in shape[:2] for shape in gradients)
+    assert not [
+        launch
+        for launch in found.backward
+        if launch.name.startswith("coda_input_gradient") and launch.shape[2] == 64
+    ]
+
+
+def test_a_frozen_weight_comes_back():
+    w = weight(128, 64)
+    assert coda.freeze(w).array() is w
+    for transposed in (False, True):
+        frozen = coda.freeze(w, transposed=transposed, precision="fp8")
+        assert frozen.shape == w.shape
+        assert_close(frozen.array(), w, 0.03)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda w: coda.LowRank(w, w[:8, :2], w[:2]), r"w\.a must have shape \[16, N\]"),
+        (lambda w: coda.LowRank(w, w[:, :2], w[:3]), r"w\.b must have shape \(2, 16\)"),
+        (lambda w: coda.freeze(w, transposed=True), "frozen with transposed=True"),
+        (lambda w: coda.freeze(w, precision="fp8"), 'needs precision="fp8"'),
+    ],
+)
+def test_refusals(make, message):
+    with pytest.raises(ValueError, match=message):
+        coda.linear(normal(4, 16), make(normal(16, 16)))
