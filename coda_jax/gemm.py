@@ -91,9 +91,10 @@ def gemm(
         epilogue, operands = _adding(epilogue), (*operands, tile(add_to))
 
     layout = Program(name, (), columns, _group(group, columns))
-    leaves, arrays = as_leaves(operands, value.shape[:-1], layout)
+    rows = Rows.of(jax.typeof(value))
+    leaves, arrays, layout = as_leaves(operands, rows, layout)
     leaves = [graph.accumulator(way) for way in range(len(ws))] + leaves
-    traced = trace(epilogue, leaves, math.prod(value.shape[:-1]), columns, group)
+    traced = trace(epilogue, leaves, math.prod(rows.shape), columns, group)
     outputs = results.outputs(traced, out_dtype, value.dtype)
     if add_to is not None:
         outputs[0] = Output(outputs[0].node, Kind.TILE, add_to.dtype, operand_key(len(arrays) - 1))
@@ -102,7 +103,7 @@ def gemm(
     if implementation == "autodiff" and not traced.is_smooth:
         options: Any = {"transposed": transposed, "implementation": implementation, "name": name}
         accumulators = [gemm(x, one, norm=norm, out_dtype=FLOAT, **options) for one in ws]
-        found = call_directly(epilogue, program, value.shape[:-1], leaves, accumulators, arrays)
+        found = call_directly(epilogue, program, rows.shape, leaves, accumulators, arrays)
         return results.as_returned(found, traced, group)
 
     deferred = None
@@ -115,7 +116,7 @@ def gemm(
     stage = Stage(
         traced,
         program,
-        Rows.of(jax.typeof(value)),
+        dataclasses.replace(rows, varying=axes),
         len(ws),
         value.dtype,
         transposed,
@@ -159,20 +160,22 @@ def elementwise(
     if not isinstance(first, Operand) or first.constructor != "tile":
         raise TypeError("the first operand of elementwise must be a coda.tile")
     x = checks.activation("operand 0 (coda.tile)", first.array)
-    rows, columns = x.shape[:-1], x.shape[-1]
+    rows, columns = Rows.of(jax.typeof(x)), x.shape[-1]
     implementations.check_name(implementation)
     _check_epilogue(fn, 0, len(operands))
     layout = Program(_name(name, fn, "elementwise"), (), columns, _group(group, columns))
-    leaves, arrays = as_leaves(operands, rows, layout)
-    traced = trace(fn, leaves, math.prod(rows), columns, group)
+    leaves, arrays, layout = as_leaves(operands, rows, layout)
+    traced = trace(fn, leaves, math.prod(rows.shape), columns, group)
     outputs = tuple(results.outputs(traced, out_dtype, x.dtype))
     program = dataclasses.replace(layout, outputs=outputs)
     if implementation == "autodiff" and not traced.is_smooth:
-        found = call_directly(fn, program, rows, leaves, [], arrays)
+        found = call_directly(fn, program, rows.shape, leaves, [], arrays)
     else:
-        arrays = vary_together(arrays)
-        spread = Rows.of(jax.typeof(arrays[0]))
-        stage = Stage(traced, program, spread, 0, x.dtype, implementation=implementation)
+        arrays, rows = (
+            vary_together(arrays),
+            dataclasses.replace(rows, varying=varying_axes(arrays)),
+        )
+        stage = Stage(traced, program, rows, 0, x.dtype, implementation=implementation)
         found = stage.bind(Arguments((), tuple(arrays)))
     return results.as_returned(found, traced, group)
 

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from coda_jax import checks
 from coda_jax.ir import graph
 from coda_jax.ir.graph import Kind, Node
 from coda_jax.ir.primitives import node_dtype
-from coda_jax.ir.program import Program
+from coda_jax.ir.program import Program, strips_shape
+from coda_jax.runtime.sharding import Rows
 from coda_jax.stages.stage import operand_key
 
 
@@ -39,6 +41,14 @@ def per_column(array: ArrayLike) -> Operand:
     return Operand("per_column", Kind.PER_COLUMN, array)
 
 
+def per_sample(array: ArrayLike) -> Operand:
+    """A row of floats for each sample: `[B, 1, N]` for `x` of `[B, T, K]`, as DiT's modulation.
+
+    The epilogue sees `[M, N]`. If 64 divides `T`, no array of that size is made in either pass.
+    """
+    return Operand("per_sample", Kind.TILE, array)
+
+
 def scalar(value: ArrayLike) -> Operand:
     """One value, which may be traced and have a gradient."""
     return Operand("scalar", Kind.SCALAR, value)
@@ -60,9 +70,9 @@ def column_index() -> Operand:
 
 
 def as_leaves(
-    operands: Sequence[Operand], rows: tuple[int, ...], layout: Program
-) -> tuple[list[Node], list[jax.Array]]:
-    """A graph's leaf for each operand, and the arrays of those that have one."""
+    operands: Sequence[Operand], rows: Rows, layout: Program
+) -> tuple[list[Node], list[jax.Array], Program]:
+    """A leaf for each operand, the arrays of those that have one, and a `layout` that fits them."""
     leaves: list[Node] = []
     arrays: list[jax.Array] = []
     for i, operand in enumerate(operands):
@@ -77,11 +87,27 @@ def as_leaves(
         if operand.constructor == "column_index":
             leaves.append(graph.column_index())
             continue
-        array = _checked(operand, label, rows, layout.trailing_shape(operand.kind))
         key = operand_key(len(arrays))
+        if operand.constructor == "per_sample":
+            array = _spread(operand, label, rows, layout.columns)
+            if array.shape[:-1] != rows.shape:
+                layout = dataclasses.replace(layout, by_strip=(*layout.by_strip, key))
+        else:
+            array = _checked(operand, label, rows.shape, layout.trailing_shape(operand.kind))
         leaves.append(graph.operand(key, operand.kind, node_dtype(array.dtype)))
         arrays.append(array)
-    return leaves, arrays
+    return leaves, arrays, layout
+
+
+def _spread(operand: Operand, label: str, rows: Rows, columns: int) -> jax.Array:
+    """A per-sample array by strip, or as a tile if a strip can hold two samples."""
+    if len(rows.shape) < 2:
+        raise ValueError(f"{label} needs x of shape [B, T, K], and its rows are {rows.shape}")
+    shape = (rows.shape[0], *[1] * (len(rows.shape) - 1), columns)
+    array = checks.shaped(label, operand.array, shape)
+    if math.prod(rows.shape[1:]) % graph.STRIP or any(rows.spec[1:]):
+        return jnp.broadcast_to(array, (*rows.shape, columns))
+    return jnp.broadcast_to(array.astype(jnp.float32), strips_shape(rows.shape, columns))
 
 
 def _checked(
@@ -96,7 +122,13 @@ def _checked(
     shape = (rows if Kind.ROW in operand.kind else ()) + trailing
     kept = {Kind.ROW: (*rows, 1), Kind.PER_COLUMN: (1, *trailing)}.get(operand.kind)
     if array.shape not in (shape, kept):
-        raise ValueError(f"{label} must have shape {shape}, got {array.shape}")
+        is_per_sample = len(rows) > 1 and array.shape == (
+            rows[0],
+            *[1] * (len(rows) - 1),
+            *trailing,
+        )
+        advice = ". For one row for each sample, use coda.per_sample" * is_per_sample
+        raise ValueError(f"{label} must have shape {shape}, got {array.shape}{advice}")
     is_real = any(jnp.issubdtype(array.dtype, t) for t in (jnp.floating, jnp.integer, jnp.bool_))
     if not is_real or array.dtype in (jnp.uint32, jnp.uint64):
         raise TypeError(f"{label} must hold floats, booleans or int32 values, got {array.dtype}")

@@ -120,7 +120,7 @@ class _StageBackward:
                 self._store_accumulator(node, readers)
         for leaf, node in cotangents.items():
             if leaf.op == "operand":
-                self._store_operand(self.args.named_operands[leaf.params[0]], leaf.kind, node)
+                self._store_operand(leaf, node)
 
         name = f"{self.stage.program.name}_backward"
         program = dataclasses.replace(self.stage.program, name=name, outputs=tuple(self.stores))
@@ -171,7 +171,10 @@ class _StageBackward:
         for callback in waiting:
             self._store([self.stage.program.outputs[result]._replace(node=node)], callback)
 
-    def _store_operand(self, var: Var, kind: Kind, node: Node) -> None:
+    def _store_operand(self, leaf: Node, node: Node) -> None:
+        var, kind = self.args.named_operands[leaf.params[0]], leaf.kind
+        if self.stage.program.is_by_strip(leaf):
+            node, kind = graph.strip_sum(node), Kind.PER_COLUMN
         self._store([Output(node, kind, var.aval.dtype)], self.gradients.of[var].arrays.append)
 
     def _store_accumulator(self, node: Node, uses: Sequence[Use]) -> None:

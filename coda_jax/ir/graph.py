@@ -18,6 +18,7 @@ import numpy as np
 from coda_jax.ir import elementwise
 
 FLOAT, INT, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.bool_)
+STRIP = 64  # The rows that the kernel's epilogue takes at once.
 FULL = 0  # The width of a value that spans its whole group.
 
 
@@ -47,6 +48,10 @@ class Node:
     def is_tile(self) -> bool:
         """Whether it is as large as an activation."""
         return Kind.TABLE in self.kind
+
+    @property
+    def is_strip_sum(self) -> bool:
+        return self.op == "reduce" and self.params[0] == "strip_sum"
 
     @property
     def crosses_tiles(self) -> bool:
@@ -138,6 +143,11 @@ def reduce(op: str, x: Node, axes: Kind) -> Node:
     return _intern(
         "reduce", (x,), (op, axes), INT if op == "argmax" else FLOAT, x.kind & ~axes, width
     )
+
+
+def strip_sum(x: Node) -> Node:
+    """The sum over each strip of rows: the cotangent of an operand that is given by strip."""
+    return _intern("reduce", (x,), ("strip_sum", Kind.ROW), FLOAT, Kind.PER_COLUMN)
 
 
 def _sum_over_groups(x: Node) -> Node | None:

@@ -1,6 +1,7 @@
 """An epilogue ready to run: a graph, and how its results are stored."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -27,10 +28,17 @@ class Output(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
+    """The `outputs` of an epilogue over `columns` columns, taken `group` at a time.
+
+    Attributes:
+      by_strip: The tile operands whose arrays hold one row for each strip of rows.
+    """
+
     name: str
     outputs: tuple[Output, ...]
     columns: int
     group: int | None = None
+    by_strip: tuple[str, ...] = ()
 
     @property
     def nodes(self) -> list[Node]:
@@ -39,6 +47,9 @@ class Program:
     @property
     def operands(self) -> dict[str, Kind]:
         return {node.params[0]: node.kind for node in self.nodes if node.op == "operand"}
+
+    def is_by_strip(self, node: Node) -> bool:
+        return node.op == "operand" and node.params[0] in self.by_strip
 
     def trailing_shape(self, kind: Kind) -> tuple[int, ...]:
         """The shape of an array of this kind, after the rows' dimensions if it has them."""
@@ -65,4 +76,9 @@ class Program:
             for node, number in numbers.items()
         ]
         lines += [f"store {numbers[output.node]} {output[1:]}" for output in self.outputs]
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.by_strip])
+
+
+def strips_shape(rows: tuple[int, ...], columns: int) -> tuple[int, ...]:
+    """The shape of an array with one row for each strip of each sample's `rows`."""
+    return (rows[0], *[1] * (len(rows) - 2), math.prod(rows[1:]) // graph.STRIP, columns)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from coda_jax.ir.elementwise import OPS
-from coda_jax.ir.graph import FULL, Kind, Node
+from coda_jax.ir.graph import FULL, STRIP, Kind, Node
 from coda_jax.ir.program import Output, Program
 
 _AXES = (Kind.ROW, Kind.GROUP, Kind.COLUMN)
@@ -83,6 +83,8 @@ class Evaluator:
         match node.op:
             case "operand":
                 array = self.operands[node.params[0]]
+                if self.program.is_by_strip(node):
+                    array = jnp.repeat(array.reshape(-1, array.shape[-1]), STRIP, axis=0)
                 return array.reshape(self.shape(node.kind)).astype(node.dtype)
             case "constant":
                 return jnp.full((1, 1, 1), node.params[0], node.dtype)
@@ -92,10 +94,15 @@ class Evaluator:
                 return lax.slice_in_dim(args[0], node.params[0], node.params[1], axis=2)
             case "concatenate":
                 return _concatenate(args, node.params, self.shape(node.kind)[:2])
+            case "reduce" if node.is_strip_sum:
+                _, groups, width = tile = self.shape(Kind.TILE)
+                return jnp.broadcast_to(args[0], tile).reshape(-1, STRIP, groups, width).sum(1)
             case "reduce":
                 return self.reduce(node.params[0], args[0], node.params[1])
         return OPS[node.op].exact(*args, *node.params)
 
     def output(self, out: Output) -> jax.Array:
+        if out.node.is_strip_sum:
+            return self(out.node).reshape(-1, self.program.columns)
         array = self.array(out.node, out.kind).astype(out.dtype)
         return array.T if out.transposed else array

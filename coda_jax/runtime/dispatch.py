@@ -12,7 +12,7 @@ from jax import lax
 
 from coda_jax.ir import graph
 from coda_jax.ir.graph import FLOAT, Kind
-from coda_jax.ir.program import Output, Program
+from coda_jax.ir.program import Output, Program, strips_shape
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.runtime import configs, launches, library, mosaic
 from coda_jax.runtime import implementation as implementations
@@ -51,14 +51,15 @@ def run(call: Call, product: Product, operands: Mapping[str, jax.Array]) -> list
         product, scales = [], ()
     operands = {
         key: rows.fit(operands[key], len(program.trailing_shape(kind)))
-        if Kind.ROW in kind
+        if Kind.ROW in kind and key not in program.by_strip
         else operands[key]
         for key, kind in program.operands.items()
     }
 
     results: dict[Output, jax.Array] = {}
     for out in program.outputs:
-        if out.node.op == "operand" and out.node.kind == out.kind and not out.transposed:
+        is_whole = out.node.op == "operand" and not program.is_by_strip(out.node)
+        if is_whole and out.node.kind == out.kind and not out.transposed:
             results[out] = operands[out.node.params[0]].astype(out.dtype)
     if remaining := tuple(dict.fromkeys(out for out in program.outputs if out not in results)):
         trimmed = dataclasses.replace(program, outputs=remaining)
@@ -144,6 +145,8 @@ def _run(
     def shaped(out: Output, x: jax.Array) -> jax.Array:
         if out.transposed:
             return rows.stacked(x)
+        if out.node.is_strip_sum:
+            return x.reshape(strips_shape(rows.local_shape, program.columns))
         return rows.unflat(x) if Kind.ROW in out.kind else x
 
     def local(product: Product, operands: dict[str, jax.Array]) -> list[jax.Array]:
@@ -153,7 +156,7 @@ def _run(
         return list(map(shaped, program.outputs, _run_local(call, scales, product, evaluator)))
 
     are_rows = ([Pair(True, False)] * len(product), has_rows)  # type: ignore[arg-type]
-    returns_rows = [Kind.ROW in out.kind for out in program.outputs]
+    returns_rows = [Kind.ROW in out.kind or out.node.is_strip_sum for out in program.outputs]
     return rows.map(local, (product, operands), are_rows, returns_rows)
 
 

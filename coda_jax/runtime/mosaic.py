@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from coda_jax.ir.graph import BOOL, FULL, INT, Kind, Node
+from coda_jax.ir.graph import BOOL, FULL, INT, STRIP, Kind, Node
 from coda_jax.ir.program import Program
 from coda_jax.pallas_kernels import kernel
 from coda_jax.pallas_kernels.config import GemmConfig
@@ -36,6 +36,8 @@ def _tile(evaluator: Evaluator, node: Node) -> jax.Array:
 
 
 def _vector(evaluator: Evaluator, node: Node, kind: Kind) -> jax.Array:
+    if evaluator.program.is_by_strip(node):
+        return evaluator.operands[node.params[0]]
     return evaluator.array(node, kind).astype(INT if node.dtype == BOOL else node.dtype)
 
 
@@ -74,6 +76,7 @@ def problem(program: Program, arrays: Operands, transposed: bool) -> Problem:
             for out in epilogue.stores
         ),
         reductions=epilogue.reductions,
+        per_strip=tuple(i for i, node in enumerate(epilogue.columns) if program.is_by_strip(node)),
         tail=None if last.dtype == dtype else Depth(last.shape[1], last.dtype),
     )
 
@@ -106,7 +109,7 @@ class Kernel:
     ) -> tuple[Results, Results]:
         """Folds the batch into the rows when they share everything else; otherwise loops."""
         (mask,) = batched
-        shares_weights = not any(jax.tree.leaves((mask.b, mask.columns)))
+        shares_weights = not any(jax.tree.leaves((mask.b, mask.columns, self.program.by_strip)))
         if shares_weights and all(axis != ROWS for _, axis in partition(self.program).reductions):
 
             def fold(x: jax.Array, is_batched: bool) -> jax.Array:
@@ -139,10 +142,16 @@ def _jitted(owner: Kernel, schedule: Schedule) -> tuple[launches.Launch, jax.sta
     name = launches.unique_name(program.name, shape, program.listing(), schedule)
     epilogue = partition(program)
     describe = functools.partial(program.describe, rows=task.m)
+
+    def vector(node: Node) -> str:
+        if node.is_strip_sum or program.is_by_strip(node):
+            return program.describe(Kind.TILE, node.dtype, task.m // STRIP)
+        return describe(node.kind, node.dtype)
+
     loads = [describe(n.kind, t.dtype) for n, t in zip(epilogue.tiles, task.tiles_in, strict=True)]
-    loads += [describe(node.kind, node.dtype) for node in (*epilogue.rows, *epilogue.columns)]
+    loads += map(vector, (*epilogue.rows, *epilogue.columns))
     stores = [describe(o.kind, o.dtype, transposed=o.transposed) for o in epilogue.stores]
-    stores += [describe(node.kind, node.dtype) for node in epilogue.reduced]
+    stores += map(vector, epilogue.reduced)
     launch = launches.Launch(
         name,
         owner.implementation,
@@ -170,6 +179,9 @@ def run(evaluator: Evaluator, call: Kernel, arrays: Operands) -> list[jax.Array]
             evaluator.known[out.node] = tile.reshape(evaluator.shape(Kind.TILE))
 
     for node, (op, axis), x in zip(epilogue.reduced, epilogue.reductions, reductions, strict=True):
+        if node.is_strip_sum:
+            evaluator.known[node] = x
+            continue
         per_row = Kind.PER_GROUP if evaluator.program.group else Kind.ROW
         x = x.reshape(evaluator.shape(Kind.PER_COLUMN if axis == ROWS else per_row))
         if node.width != FULL:

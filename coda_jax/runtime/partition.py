@@ -128,10 +128,11 @@ def partition(program: Program) -> KernelEpilogue:
 
     roots = [out.node for out in stores] + [node.args[0] for node in reduced]
     loaded = [node for node in graph.walk(roots, stop=_is_loaded) if _is_loaded(node)]
+    tiles = tuple(node for node in loaded if node.is_tile and not program.is_by_strip(node))
     return KernelEpilogue(
-        tiles=tuple(node for node in loaded if node.is_tile),
+        tiles=tiles,
         rows=tuple(node for node in loaded if Kind.COLUMN not in node.kind),
-        columns=tuple(node for node in loaded if Kind.COLUMN in node.kind and not node.is_tile),
+        columns=tuple(node for node in loaded if Kind.COLUMN in node.kind and node not in tiles),
         stores=tuple(dict.fromkeys(stores)),
         reduced=tuple(reduced),
         cheap=dict(zip(roots, cheapen(roots, _is_loaded), strict=True)),

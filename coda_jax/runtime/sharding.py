@@ -92,7 +92,7 @@ class Rows:
 
     def flat(self, x: jax.Array) -> jax.Array:
         """One device's array, with its leading dimensions as one."""
-        return x.reshape(math.prod(self.local_shape), *x.shape[len(self.shape) :])
+        return x.reshape(-1, *x.shape[len(self.shape) :])
 
     def unflat(self, x: jax.Array) -> jax.Array:
         return x.reshape((*self.local_shape, *x.shape[1:]))

@@ -148,6 +148,8 @@ class Bench:
             library.accumulate(evaluator, product)
             nodes = (*epilogue.tiles, *epilogue.rows, *epilogue.columns)
             for node, array in zip(nodes, jax.tree.leaves(operands[2:]), strict=True):
+                if self.program.is_by_strip(node):
+                    array = jnp.repeat(array, FRAGMENT_ROWS, axis=0)
                 kind = node.kind | (Kind.ROW if node in epilogue.rows else Kind.GROUP)
                 shape = evaluator.shape(node.kind if node.is_tile else kind)
                 evaluator.known[node] = array.reshape(shape).astype(node.dtype)

@@ -8,6 +8,8 @@ import pytest
 from jax.sharding import AxisType
 
 import coda_jax as coda
+from coda_jax.model_support import hoist_weights
+from coda_jax.runtime.inventory import Inventory
 from tests.fp8 import layer
 from tests.harness import (
     F32,
@@ -91,3 +93,23 @@ def test_scan_of_a_checkpointed_layer():
         for wrap in (jax.checkpoint, lambda f: f)
     )
     assert_close(found, expected, layer.BETWEEN_IMPLEMENTATIONS)
+
+
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, lambda f: jax.jit(jax.checkpoint(f))], ids=["jit", "remat"]
+)
+def test_a_loop_over_micro_batches_quantises_the_weights_once(wrap):
+    xs, p = layer.arguments(rows=(3, 24))
+    block = wrap(functools.partial(layer.fused, "xla"))
+
+    def accumulated(hoist, xs, p):
+        def share(x):
+            return jax.grad(lambda p: jnp.sin(block(x, p).astype(F32)).sum())(p)
+
+        return jax.lax.map(hoist(share, xs[0]), xs)
+
+    once, each = (functools.partial(accumulated, h) for h in (hoist_weights, lambda f, _: f))
+    assert_close(jax.jit(once)(xs, p), jax.jit(each)(xs, p), 1e-6)
+    launches = Inventory(jax.make_jaxpr(once)(xs, p).jaxpr).launches
+    casts = [launch for launch in launches if launch.name.startswith("coda_cast")]
+    assert {(cast.shape[0] == 24, cast.count) for cast in casts} == {(True, 3), (False, 1)}
