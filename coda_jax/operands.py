@@ -105,9 +105,10 @@ def _spread(operand: Operand, label: str, rows: Rows, columns: int) -> jax.Array
         raise ValueError(f"{label} needs x of shape [B, T, K], and its rows are {rows.shape}")
     shape = (rows.shape[0], *[1] * (len(rows.shape) - 1), columns)
     array = checks.shaped(label, operand.array, shape)
+    wide = array.astype(jnp.float32)  # So that its gradient is summed in float32.
     if math.prod(rows.shape[1:]) % graph.STRIP or any(rows.spec[1:]):
-        return jnp.broadcast_to(array, (*rows.shape, columns))
-    return jnp.broadcast_to(array.astype(jnp.float32), strips_shape(rows.shape, columns))
+        return jnp.broadcast_to(wide, (*rows.shape, columns)).astype(array.dtype)
+    return jnp.broadcast_to(wide, strips_shape(rows.shape, columns))
 
 
 def _checked(

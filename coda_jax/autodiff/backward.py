@@ -22,6 +22,7 @@ from coda_jax.autodiff.tape import Saved, Tape
 from coda_jax.ir import graph
 from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.program import Output
+from coda_jax.runtime import fp8
 from coda_jax.runtime.product import FP8, LAST, Factor
 from coda_jax.runtime.sharding import vary, whole
 from coda_jax.stages.plan import Gain, Plan, Step, View
@@ -192,19 +193,21 @@ class _StageBackward:
         """With their `tops` known beforehand, the cotangents need no pass of their own."""
         joint, origin = object(), "the gradient's bound, derived from the epilogue"
 
-        def receive(use: Use, scale: jax.Array, *copies: jax.Array | None) -> None:
-            for_x, for_w = (None if c is None else Factor(c, LAST, scale, origin) for c in copies)
+        def receive(use: Use, scales: Sequence[jax.Array], *copies: jax.Array | None) -> None:
+            for_x, for_w = (
+                None if values is None else Factor(values, LAST, scale, origin)
+                for values, scale in zip(copies, scales, strict=True)
+            )
             self.gradients.add_factors(use, for_x, for_w, joint)
 
-        for i, (node, use, scale) in enumerate(
-            zip(nodes, uses, scales_for(uses, tops), strict=True)
-        ):
-            self.operands[key := f"multiplier{i}"] = 1 / scale
-            plain = Output(
-                graph.apply("mul", node, graph.operand(key, Kind.SCALAR)), Kind.TILE, FP8
-            )
-            copies = [
-                plain if use.saved_w else None,
-                plain._replace(transposed=True) if use.w else None,
-            ]
-            self._store(copies, functools.partial(receive, use, scale))
+        def divided(node: Node, scale: jax.Array) -> Output:
+            self.operands[key := f"multiplier{len(self.operands)}"] = 1 / scale
+            return Output(graph.apply("mul", node, graph.operand(key, Kind.SCALAR)), Kind.TILE, FP8)
+
+        for node, use, top, shared in zip(nodes, uses, tops, scales_for(uses, tops), strict=True):
+            # The shared scale is too coarse for the gradient of a weight far below its sibling.
+            own = shared if len(uses) == 1 else fp8.scale_for(top)
+            for_x = divided(node, shared)
+            for_w = (for_x if own is shared else divided(node, own))._replace(transposed=True)
+            copies = [for_x if use.saved_w else None, for_w if use.w else None]
+            self._store(copies, functools.partial(receive, use, (shared, own)))

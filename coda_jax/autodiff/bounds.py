@@ -73,7 +73,7 @@ def tops(
 ) -> list[jax.Array]:
     """A bound on each of `nodes`, whose accumulator will hold `host`. Empty if there is none."""
     tiles = [leaf for leaf in _leaves(nodes) if leaf.is_tile and leaf.op == "operand"]
-    has_other_cotangent = any(leaf.params[0].startswith("cotangent") for leaf in tiles)
+    has_other_cotangent = any(map(_is_seed, tiles))
     if _TOP not in operands or not host or has_other_cotangent or not all(map(_is_bounded, nodes)):
         return []
     saved = fp8.as_stored(operands[_TOP], stage.dtype)
@@ -108,24 +108,36 @@ def _leaves(nodes: Sequence[Node]) -> list[Node]:
     return [node for node in graph.walk(nodes) if node.op in ("operand", "accumulator")]
 
 
+def _is_seed(leaf: Node) -> bool:
+    return leaf.op == "accumulator" or leaf.params[0].startswith("cotangent")
+
+
+def _read_twice(root: Node) -> list[Node]:
+    """The earliest tiles that `root` reads more than once, of those that the forward knew."""
+    nodes = graph.walk([root])
+    reads, found = collections.Counter(arg for node in nodes for arg in node.args), []
+    for node in nodes:
+        if node.is_tile and node.dtype == FLOAT and reads[node] > 1:
+            is_first = set(found).isdisjoint(graph.walk([node]))
+            found += [node] * (is_first and not any(map(_is_seed, _leaves([node]))))
+    return found
+
+
 def _largest(root: Node, ranges: Mapping[Node, Interval], xp: ModuleType) -> Numbers:
     """The largest magnitude that `root` can have, over all rows."""
-    reads = collections.Counter(arg for node in graph.walk([root]) for arg in node.args)
-    saved = [
-        n for n in ranges if n.is_tile and n.op == "operand" and "cotangent" not in n.params[0]
-    ]
-    cut = [leaf for leaf in saved if reads[leaf] > 1][:_MOST_CUT]
+    cut = _read_twice(root)[:_MOST_CUT]
+    ranges = {**ranges, **{node: interval(node, ranges, xp) for node in cut}}
     rank = max(xp.ndim(bounds.low) for bounds in ranges.values()) + len(cut)
 
-    def placed(leaf: Node) -> Interval:
-        """With one leading axis for the pieces of each leaf that is cut."""
-        low, high = (xp.expand_dims(x, tuple(range(rank - xp.ndim(x)))) for x in ranges[leaf])
-        if leaf not in cut:
+    def placed(node: Node) -> Interval:
+        """With one leading axis for the pieces of each node that is cut."""
+        low, high = (xp.expand_dims(x, tuple(range(rank - xp.ndim(x)))) for x in ranges[node])
+        if node not in cut:
             return Interval(low, high)
-        shape = [-1 if axis == cut.index(leaf) else 1 for axis in range(rank)]
+        shape = [-1 if axis == cut.index(node) else 1 for axis in range(rank)]
         return Interval(*(xp.clip(c.reshape(shape), low, high) for c in (_CUTS[:-1], _CUTS[1:])))
 
-    low, high = interval(root, {leaf: placed(leaf) for leaf in ranges}, xp)
+    low, high = interval(root, {node: placed(node) for node in ranges}, xp)
     return xp.max(xp.maximum(-low, high))
 
 
@@ -138,8 +150,7 @@ def _is_bounded(node: Node) -> bool:
 
     def bound(tiles: float, vectors: float) -> float:
         def size(leaf: Node) -> np.float32:
-            is_seed = leaf.op == "accumulator" or leaf.params[0].startswith("cotangent")
-            return np.float32(1.0 if is_seed else tiles if leaf.is_tile else vectors)
+            return np.float32(1.0 if _is_seed(leaf) else tiles if leaf.is_tile else vectors)
 
         ranges = {leaf: Interval(-size(leaf), size(leaf)) for leaf in _leaves([node])}
         return float(_largest(node, ranges, np)) if ranges else np.inf

@@ -129,6 +129,8 @@ def _apply(xp: ModuleType, node: Node, args: list[Interval]) -> Interval:
         return Interval(*[np.float32(node.params[0])] * 2)
     if op == "convert" and node.dtype == FLOAT:
         return args[0]
+    if op == "mul" and node.args[0] is node.args[1]:
+        return _power(xp, args[0], 2)
     if op in _RISING or op in _FALLING:
         fn: Any = (_RISING | _FALLING)[op] if xp is np else OPS[op].exact
         return Interval(*(fn(xp.asarray(x, FLOAT)) for x in args[0][:: 1 if op in _RISING else -1]))

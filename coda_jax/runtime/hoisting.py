@@ -16,7 +16,7 @@ _INFO = core.DebugInfo("hoist", "hoist", None, None)
 
 
 class _Split(NamedTuple):
-    """`before` takes the fixed inputs. `after` takes all the inputs, and then what `before` made."""
+    """`before` takes the fixed inputs. `after` takes all inputs, and then what `before` made."""
 
     before: core.Jaxpr
     after: core.Jaxpr
