@@ -9,40 +9,19 @@ import functools
 import pathlib
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from benchmarks import levels, processes, results
+from benchmarks.arguments import names, positive, widths
 from benchmarks.settings import LEVELS, MODELS, PEERS, TINY, Settings, Sizes
-
-
-def _names(known: Sequence[str]) -> Callable[[str], tuple[str, ...]]:
-    def parse(text: str) -> tuple[str, ...]:
-        if unknown := [name for name in text.split(",") if name not in known]:
-            raise argparse.ArgumentTypeError(f"expected some of {','.join(known)}; got {unknown}")
-        return tuple(dict.fromkeys(text.split(",")))
-
-    return parse
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
-    return int(text)
-
-
-def _widths(text: str) -> tuple[tuple[int, int], ...]:
-    pairs = [pair.partition("x") for pair in text.split(",")]
-    if not all(times for _, times, _ in pairs):
-        raise argparse.ArgumentTypeError(f"expected pairs such as 2048x8192, got {text!r}")
-    return tuple((_positive(width), _positive(mlp_width)) for width, _, mlp_width in pairs)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add, default = parser.add_argument, Settings()
-    add("levels", nargs="*", type=_names(LEVELS), help=f"{', '.join(LEVELS)}; all but the last")
+    add("levels", nargs="*", type=names(LEVELS), help=f"{', '.join(LEVELS)}; all but the last")
     add("--out", type=pathlib.Path, default="benchmark.json", help="default: %(default)s")
-    add("--peers", type=_names(PEERS), default=PEERS, help=f"{','.join(PEERS)}; jax always runs")
+    add("--peers", type=names(PEERS), default=PEERS, help=f"{','.join(PEERS)}; jax always runs")
     add("--only", default="", help="only the cases whose level/name holds this regular expression")
     add(
         "--candidates",
@@ -54,17 +33,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--precision", choices=("fp8",), help="adds our FP8 candidates and their peers")
     add(
         "--models",
-        type=_names(MODELS),
+        type=names(MODELS),
         default=default.models,
         help=f"of step and lora: {','.join(MODELS)}; default: the first two",
     )
-    add("--layers-8b", type=_positive, help=f"in the 8B step; default: {Sizes.layers_8b}")
-    add("--widths", type=_widths, help="of kernels and layer, as in 2048x8192,4096x14336")
+    add("--layers-8b", type=positive, help=f"in the 8B step; default: {Sizes.layers_8b}")
+    add("--widths", type=widths, help="of kernels and layer, as in 2048x8192,4096x14336")
     add("--seconds", type=float, default=default.seconds, help="of load in a candidate's turn")
-    add("--rounds", type=_positive, default=default.rounds, help="turns for each candidate")
+    add("--rounds", type=positive, default=default.rounds, help="turns for each candidate")
     add("--profile", action=argparse.BooleanOptionalAction, help="default: layer, step and lora")
     add("--implementation", choices=("mosaic", "xla"), help="default: the automatic choice")
-    add("--jobs", type=_positive, default=default.jobs, help="processes that compile at once")
+    add("--jobs", type=positive, default=default.jobs, help="processes that compile at once")
     add("--autotune", action="store_true", help="XLA tunes our steps too, all in one process")
     add("--torch-python", default=default.torch_python, help="the Python that has PyTorch")
     add("--tiny", action="store_true", help="shapes that a CPU can run, to try the benchmark")
@@ -74,10 +53,10 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = vars(parser.parse_args(argv))
-    chosen = dict.fromkeys(level for names in args.pop("levels") for level in names) or LEVELS[:-1]
+    chosen = dict.fromkeys(level for group in args.pop("levels") for level in group) or LEVELS[:-1]
     path, sizes = args.pop("out"), TINY if args.pop("tiny") else Sizes()
-    if widths := args.pop("widths"):
-        sizes = dataclasses.replace(sizes, kernels=widths, layers=widths)
+    if pairs := args.pop("widths"):
+        sizes = dataclasses.replace(sizes, kernels=pairs, layers=pairs)
     if layers := args.pop("layers_8b"):
         sizes = dataclasses.replace(sizes, layers_8b=layers)
     settings, timed = Settings(sizes, **args), [level for level in chosen if level != "compile"]

@@ -21,7 +21,7 @@ from benchmarks.results import Entry
 
 INPUTS = "inputs"
 
-_UNTIMED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+UNTIMED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 def jitted(candidate: Candidate) -> jax.stages.Wrapped:
@@ -69,12 +69,12 @@ def untimed_parts(case: Case) -> list[str]:
 def _lower(case: Case, part: str) -> jax.stages.Lowered:
     """A part is a candidate's timed function, under its name, or one of `untimed_parts`."""
     if part == INPUTS:
-        return jax.jit(case.inputs, compiler_options=_UNTIMED).lower()
+        return jax.jit(case.inputs, compiler_options=UNTIMED).lower()
     for candidate in case.candidates:
         if part == candidate.name:
             return jitted(candidate).lower(*argument_shapes(case, candidate))
         if candidate.arrange and part == arguments_part(case, candidate):
-            arrange = jax.jit(candidate.arrange, compiler_options=_UNTIMED)
+            arrange = jax.jit(candidate.arrange, compiler_options=UNTIMED)
             return arrange.lower(*jax.eval_shape(case.inputs))
     raise LookupError(f"{case.key} has no part {part!r}")
 

@@ -19,7 +19,7 @@ def _paragraphs(records: Sequence[Record], with_kernels: bool) -> Iterator[str]:
         versions = {pair for record in measured for pair in record["versions"].items()}
         yield f"# {card}"
         yield ", ".join(map(" ".join, sorted(versions))) + "."
-        for level in LEVELS:
+        for level in (*LEVELS, results.CONVERGENCE):
             if cases := [record for record in measured if record["level"] == level]:
                 yield f"## {level.capitalize()}"
             if cases and level == "kernels":
@@ -47,6 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("files", nargs="+", type=pathlib.Path, help="a later file's case replaces an earlier one's")
     add("--chart", type=pathlib.Path, help="an .svg or .png file to write; needs matplotlib")
+    add("--curves", type=pathlib.Path, help="likewise, for the convergence runs")
     add("--kernels", action="store_true", help="list every kernel of each profiled candidate")
     args = parser.parse_args(argv)
     try:
@@ -57,6 +58,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             from benchmarks import chart
 
             chart.save(records, args.chart)
+        if args.curves:
+            from benchmarks import curves
+
+            curves.save(records, args.curves)
     except (OSError, ValueError, ImportError) as error:
         parser.error(str(error))
 

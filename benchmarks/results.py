@@ -8,6 +8,7 @@ from typing import Any
 
 FORMAT = 1
 MOST_DRIFT = 0.02
+CONVERGENCE = "convergence"  # The level whose candidates have a curve of losses, and no time.
 TIMED_ALONE = "timed alone, before JAX took the card's memory"
 
 Record = dict[str, Any]  # A case's JSON: its shape, its machine, and its candidates by name.
@@ -40,6 +41,11 @@ def fastest(record: Record, *peers: str) -> float | None:
     entries = [entry for entry in record["candidates"].values() if entry["peer"] in peers]
     timed = [entry for entry in entries if entry["status"] == "ok" and "ms" in entry]
     return min((entry["ms"] for entry in timed), default=None)
+
+
+def held_out(entry: Entry) -> dict[int, float]:
+    """A convergence run's held-out loss, by step."""
+    return {point["step"]: point["held_out"] for point in entry["curve"]}
 
 
 def is_sound(record: Record) -> bool:

@@ -34,6 +34,8 @@ def peak_bytes(entry: Entry) -> int | None:
 
 def candidates(record: Record) -> Table:
     """One row for each candidate."""
+    if record["level"] == results.CONVERGENCE:
+        return _losses(record)
     plain, bare = results.fastest(record, "jax", "jax-triton"), results.fastest(record, "bare")
     shape = record["shape"]
     tokens = shape["batch"] * shape["length"] if record["level"] in WHOLE_STEPS else None
@@ -42,7 +44,6 @@ def candidates(record: Record) -> Table:
         ms = entry.get("ms") if entry["status"] == "ok" else None
         temporary = entry.get("temporary_bytes")
         peak = peak_bytes(entry) if tokens else None
-        problem = f"{entry['status']}: {entry.get('message', '')}".splitlines()[0][:160]
         rows.append(
             {
                 "Candidate": name,
@@ -57,10 +58,35 @@ def candidates(record: Record) -> Table:
                 "Trace, s": _number(entry.get("trace_seconds"), ".1f"),
                 "Lower, s": _number(entry.get("lower_seconds"), ".1f"),
                 "Build, s": _number(entry.get("compile_seconds"), ".1f"),
-                "Note": entry.get("note", "") if entry["status"] == "ok" else problem,
+                "Note": _note(entry),
             }
         )
     return _table(rows)
+
+
+def _losses(record: Record) -> Table:
+    """Where each run ended. The first is the one that the others are compared with."""
+    rows, baseline = [], results.held_out(next(iter(record["candidates"].values())))
+    for name, entry in record["candidates"].items():
+        losses = results.held_out(entry)
+        step = max(losses, default=0)
+        rows.append(
+            {
+                "Run": name,
+                "Steps": str(step),
+                "Held-out loss at first": _number(losses.get(0), ".4f"),
+                "At last": _number(losses.get(step), ".4f"),
+                "Over bf16's": _number(losses[step] / baseline[step] - 1 if step else None, "+.2%"),
+                "Note": _note(entry),
+            }
+        )
+    return _table(rows)
+
+
+def _note(entry: Entry) -> str:
+    if entry["status"] == "ok":
+        return entry.get("note", "")
+    return f"{entry['status']}: {entry.get('message', '')}".splitlines()[0][:160]
 
 
 def overview(records: Sequence[Record]) -> Table:

@@ -1,0 +1,148 @@
+"""Trains one model in each precision, and compares the held-out losses, evaluated in bfloat16.
+
+A Llama of 126M parameters learns Python source from scratch, in several orders of the data. The
+first bfloat16 run then goes on with C headers. With `--model`, a published model is tuned on the
+Python source instead. `python -m benchmarks.report` prints the results and draws their curves.
+"""
+
+import argparse
+import dataclasses
+import pathlib
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+import jax
+from flax import nnx
+from tokenizers import Tokenizer
+
+from benchmarks import machine, results, steps, tables
+from benchmarks.arguments import names, positive
+from benchmarks.case import Tree
+from benchmarks.convergence import corpus
+from benchmarks.convergence.corpus import Corpus
+from benchmarks.convergence.training import BASELINE, VARIANTS, Trainer
+from benchmarks.failures import recording_failure
+from benchmarks.settings import TINY
+from coda_jax.models import Llama, LlamaConfig, pretrained
+
+_CONFIG = LlamaConfig(
+    vocab_size=16_384,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_hidden_layers=8,
+    num_attention_heads=16,
+    tie_word_embeddings=True,
+)
+_RATE, _TUNING_RATE = 6e-4, 1e-4
+
+
+@dataclasses.dataclass
+class Comparisons:
+    """Runs the variants on one task after another, and saves each point as it is reached."""
+
+    config: LlamaConfig
+    args: argparse.Namespace
+    pool: Executor
+    is_sound: bool = True
+
+    def __post_init__(self) -> None:
+        self.variants = tuple(dict.fromkeys((BASELINE, *self.args.variants)))
+        self.batch = self.args.rows, self.args.length
+        self.trainer = Trainer(self.config, self.variants, self.batch, self.pool)
+        self._start = time.perf_counter()
+
+    def read(self, files: Sequence[pathlib.Path], tokenizer: Tokenizer, steps: int) -> Corpus:
+        return corpus.read(files, tokenizer, steps, self.args.held_out, self.batch)
+
+    def compare(self, name: str, params: Tree, text: Corpus, rate: float) -> Tree:
+        """Returns the parameters that bfloat16 ended with."""
+        sizes = {"parameters": self.trainer.size, "held_out_batches": len(text.held_out)}
+        record = {
+            "level": results.CONVERGENCE,
+            "name": name,
+            "shape": steps.shape(self.config, *self.batch) | sizes,
+            "learning_rate": rate,
+            **machine.describe(),
+            "candidates": {},
+        }
+        trained = None
+        for variant in self.variants:
+            curve: list[dict[str, float | None]] = []
+            entry = {"peer": "coda", "status": "unfinished", "curve": curve}
+            record["candidates"][variant] = entry
+            with recording_failure(entry):
+                for *values, now in self.trainer.run(variant, params, text, rate, self.args.points):
+                    curve.append(dict(zip(("step", "training", "held_out"), values, strict=True)))
+                    results.merge(self.args.out, record)
+                    trained = now if variant == BASELINE else trained
+                entry["status"] = "ok"
+            results.merge(self.args.out, record)
+            seconds = time.perf_counter() - self._start
+            print(f"[{seconds:4.0f} s] {name}, {variant}: {entry['status']}", flush=True)
+            if variant == BASELINE and entry["status"] != "ok":
+                raise ValueError(f"{BASELINE} failed, so nothing can be compared with it")
+        print(tables.summary(record), flush=True)
+        self.is_sound &= results.is_sound(record)
+        return trained
+
+
+def _from_scratch(args: argparse.Namespace, pool: Executor) -> bool:
+    tiny = TINY.overrides | {"vocab_size": 512}
+    config = dataclasses.replace(_CONFIG, **tiny if args.tiny else {})
+    runs, files = Comparisons(config, args, pool), corpus.installed(".py")
+    tokenizer = corpus.learn_tokenizer(files, config.vocab_size)
+    python = runs.read(files, tokenizer, args.steps)
+    headers = runs.read(corpus.installed(".h"), tokenizer, args.tuning_steps)
+    params = jax.jit(runs.trainer.initial)()
+    trained = runs.compare("from scratch, order 1", params, python.in_order(1), _RATE)
+    runs.compare("continued on C headers", trained, headers.in_order(1), _TUNING_RATE)
+    for order in range(2, args.orders + 1):
+        runs.compare(f"from scratch, order {order}", params, python.in_order(order), _RATE)
+    return runs.is_sound
+
+
+def _tune(args: argparse.Namespace, pool: Executor) -> bool:
+    folder = pretrained.resolve(args.model)
+    model = Llama.from_pretrained(folder)
+    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+    runs = Comparisons(model.config, args, pool)
+    python = runs.read(corpus.installed(".py"), tokenizer, args.tuning_steps)
+    name = f"{pathlib.Path(args.model).name} tuned on Python"
+    runs.compare(name, nnx.to_pure_dict(nnx.state(model)), python.in_order(1), _TUNING_RATE)
+    return runs.is_sound
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.convergence",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--out", type=pathlib.Path, default="convergence.json", help="the results' file")
+    add("--variants", type=names(list(VARIANTS)), default=",".join(VARIANTS), help="bf16 is always")
+    add("--model", help="a folder or a hub id, with a tokenizer.json")
+    add("--steps", type=positive, default=1500, help="of a run from scratch")
+    add("--orders", type=positive, default=2, help="of the data, from scratch")
+    add("--tuning-steps", type=positive, default=200, help="of a run from trained weights")
+    add("--rows", type=positive, default=16, help="in a batch")
+    add("--length", type=positive, default=512, help="of a row")
+    add("--held-out", type=positive, default=24, help="batches to evaluate on")
+    add("--points", type=positive, default=10, help="evaluations in a run, after the first")
+    add("--tiny", action="store_true", help="a model that a CPU can train, to try the command")
+    args = parser.parse_args(argv)
+    pool = ThreadPoolExecutor(2)  # One program compiles while the next is lowered.
+    try:
+        if args.out.exists():
+            results.load(args.out)
+        return 0 if (_tune if args.model else _from_scratch)(args, pool) else 1
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,113 @@
+"""Trains a model in one precision, and evaluates it in bfloat16 as it goes."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from benchmarks.case import F32, Tree
+from benchmarks.convergence.corpus import Corpus
+from benchmarks.modules import initial_parameters, with_parameters
+from benchmarks.programs import UNTIMED
+from benchmarks.steps import State
+from coda_jax.models import Llama, LlamaConfig
+
+BASELINE = "bf16"
+VARIANTS: dict[str, dict[str, Any]] = {BASELINE: {}, "fp8": {"precision": "fp8"}}
+
+# Clipped AdamW but for its rate. That is an argument, so that one program serves every schedule.
+_DIRECTION = optax.chain(
+    optax.clip_by_global_norm(1.0),
+    optax.scale_by_adam(b1=0.9, b2=0.95),
+    optax.add_decayed_weights(0.1, lambda params: jax.tree.map(lambda x: x.ndim > 1, params)),
+)
+
+
+class Point(NamedTuple):
+    """A run after `step` steps. `params` last until the run goes on.
+
+    Attributes:
+      training: The mean loss of the steps since the last point, in the run's own precision.
+    """
+
+    step: int
+    training: float | None
+    held_out: float
+    params: Tree
+
+
+def _loss(config: LlamaConfig, variant: str, params: Tree, text: jax.Array) -> jax.Array:
+    model = with_parameters(functools.partial(Llama, config, **VARIANTS[variant]), params)
+    return model.loss(text[:, :-1], text[:, 1:])
+
+
+def _step(
+    config: LlamaConfig, variant: str, state: State, text: jax.Array, rate: jax.Array
+) -> tuple[State, jax.Array]:
+    loss, grads = jax.value_and_grad(functools.partial(_loss, config, variant))(state.params, text)
+    direction, opt_state = _DIRECTION.update(grads, state.opt_state, state.params)
+    return State(optax.tree.add_scale(state.params, -rate, direction), opt_state), loss
+
+
+@jax.jit
+def _start(params: Tree) -> State:
+    return State(jax.tree.map(jnp.copy, params), _DIRECTION.init(params))
+
+
+def _rates(peak: float, steps: int) -> np.ndarray:
+    """A tenth of the steps warm up, and the rest fall along a cosine to a tenth of `peak`."""
+    rise = steps // 10
+    schedule = optax.warmup_cosine_decay_schedule(peak / (rise + 1), peak, rise, steps, peak / 10)
+    return np.asarray(schedule(jnp.arange(steps)), np.float32)
+
+
+class Trainer:
+    """The programs of one model and batch. They are built in `pool`, while earlier ones run."""
+
+    def __init__(
+        self, config: LlamaConfig, variants: Sequence[str], batch: tuple[int, int], pool: Executor
+    ) -> None:
+        self.initial = functools.partial(initial_parameters, functools.partial(Llama, config))
+        params = jax.eval_shape(self.initial)
+        self.size = sum(x.size for x in jax.tree.leaves(params))
+        text = jax.ShapeDtypeStruct((batch[0], batch[1] + 1), jnp.int32)
+        step_args = jax.eval_shape(_start, params), text, jax.ShapeDtypeStruct((), F32)
+
+        def build_step(variant: str) -> jax.stages.Compiled:
+            step = functools.partial(_step, config, variant)
+            jitted = jax.jit(step, donate_argnums=0, compiler_options=UNTIMED)
+            return jitted.lower(*step_args).compile()
+
+        evaluate = jax.jit(functools.partial(_loss, config, BASELINE), compiler_options=UNTIMED)
+        self._evaluate = pool.submit(lambda: evaluate.lower(params, text).compile())
+        self._steps = {variant: pool.submit(build_step, variant) for variant in variants}
+
+    def run(
+        self, variant: str, params: Tree, corpus: Corpus, peak_rate: float, points: int
+    ) -> Iterator[Point]:
+        """Trains a copy of `params` on each batch once. Yields the start, and `points` more."""
+        step, evaluate = self._steps[variant].result(), self._evaluate.result()
+
+        def mean(losses: list[jax.Array]) -> float:
+            if not math.isfinite(value := float(np.mean(jax.device_get(losses)))):
+                raise FloatingPointError(f"the loss is {value}")
+            return value
+
+        def held_out() -> float:
+            return mean([evaluate(state.params, text) for text in corpus.held_out])
+
+        state, steps = _start(params), len(corpus.training)
+        rates = _rates(peak_rate, steps)
+        yield Point(0, None, held_out(), state.params)
+        for stretch in np.array_split(np.arange(steps), min(points, steps)):
+            losses = []
+            for index in stretch:
+                state, loss = step(state, corpus.training[index], rates[index])
+                losses.append(loss)
+            yield Point(int(stretch[-1]) + 1, mean(losses), held_out(), state.params)
