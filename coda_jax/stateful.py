@@ -7,7 +7,7 @@ from coda_jax.ir.importer import ROW_LOGSUMEXP
 
 
 def _logsumexp(z: jax.Array) -> jax.Array:
-    top = z.max(axis=1)
+    top = jnp.maximum(z.max(axis=1), jnp.finfo(z.dtype).min)  # A masked row must not give NaN.
     return top + jnp.log(jnp.exp(z - top[:, None]).sum(axis=1))
 
 

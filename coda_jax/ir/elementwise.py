@@ -6,18 +6,28 @@ Floats are float32 throughout. The kernel is compiled with the hardware's approx
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+type Number = jax.Array | np.generic
+
 
 class Op(NamedTuple):
+    """One operation in three spellings.
+
+    Attributes:
+      exact: For XLA, on whole arrays.
+      kernel: For the kernel, from what Mosaic GPU lowers.
+      numpy: For folding constants; None if they are not folded.
+    """
+
     exact: Callable[..., jax.Array]
     kernel: Callable[..., jax.Array]
-    numpy: Callable[..., Any] | None  # Folds constants.
+    numpy: Callable[..., np.generic] | None
 
 
 def _logistic(x: jax.Array) -> jax.Array:
@@ -107,7 +117,7 @@ def _not(x: jax.Array) -> jax.Array:
     return x ^ (True if x.dtype == bool else -1)  # Mosaic's own cannot narrow back to a boolean.
 
 
-def _convert(x: Any, dtype: np.dtype) -> Any:
+def _convert(x: Number, dtype: np.dtype) -> Number:
     return x.astype(dtype)
 
 
@@ -115,8 +125,13 @@ def _convert_by_selecting(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.where(x, dtype.type(1), dtype.type(0)) if x.dtype == bool else x.astype(dtype)
 
 
-def _round_to(x: Any, dtype: np.dtype) -> Any:
+def _round_to(x: Number, dtype: np.dtype) -> Number:
     return x.astype(dtype).astype(np.float32)
+
+
+def rounded(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`x` rounded to `dtype`, in float32. XLA may drop a cast down and up again, but not this."""
+    return lax.reduce_precision(jnp.asarray(_round_to(x, dtype)), 8, jnp.finfo(dtype).nmant)
 
 
 def _op(exact: Callable, numpy: Callable | None = None, kernel: Callable | None = None) -> Op:
@@ -159,7 +174,7 @@ OPS = {
     "pow": _op(lax.pow, np.power, _pow),
     "rem": _op(lax.rem, np.fmod, _rem),
     "round": _op(_round, np.rint),
-    "round_to": _op(_round_to, _round_to),
+    "round_to": _op(rounded, _round_to, _round_to),
     "rsqrt": _op(lax.rsqrt, lambda x: 1 / np.sqrt(x)),
     "sign": _op(lax.sign, np.sign),
     "sin": _op(lax.sin, np.sin, lambda x: lax.sin(_one_turn(x))),

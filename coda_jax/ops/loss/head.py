@@ -4,17 +4,22 @@ Let `t` be a row's label logit, found first by a gather. The GEMM's epilogue sto
 `p = exp(logit - t)` and sums it to `S`, leaving out the label. The loss is `log1p(S)`, which keeps
 its accuracy on confident rows. With `p[label] = -S`, the gradient of the logits is `p / (1 + S)`:
 a scale per row, which commutes with both backward GEMMs. Nothing else reads the logits.
+
+`p` is always finite, and a row's trouble shows in its scale. So a row whose cotangent is 0 can be
+left out of the gradients afterwards, whatever it holds.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from coda_jax.gemm import gemm
+from coda_jax.ir.elementwise import rounded
 from coda_jax.operands import column_index, per_column, per_row
 from coda_jax.runtime import dispatch
 from coda_jax.runtime.implementation import Implementation
@@ -24,6 +29,10 @@ from coda_jax.stateful import row_logsumexp
 F32 = jnp.dtype(jnp.float32)
 # Past this many nats, `cotangent / (1 + S)` nears underflow and `p` nears overflow.
 LARGEST_SAFE_LOSS = 40.0
+_REPAIRED_ROWS = 128  # How many rows past it are computed again at a time.
+_FLOAT16_TOP = 2.0**15  # A matrix is scaled up to this, to make the most of float16's range.
+
+type Mask = Callable[[jax.Array, float], jax.Array]
 
 
 class LossStats(NamedTuple):
@@ -34,11 +43,35 @@ class LossStats(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """The differentiable arguments. `w` and `bias` may be padded past the vocabulary."""
+    """The differentiable arguments. `w` and `bias` may be padded past the vocabulary.
 
-    x: Any
-    w: Any
-    bias: Any
+    Attributes:
+      gain: The weight of the norm before the head, if there is one.
+    """
+
+    x: jax.Array
+    w: jax.Array
+    bias: jax.Array | None
+    gain: jax.Array | None
+
+
+class ByInput[T](NamedTuple):
+    """Something for each of the `Inputs`, such as its gradient."""
+
+    x: T
+    w: T
+    bias: T
+    gain: T
+
+
+type Gradients = ByInput[jax.Array | None]
+
+
+class Losses(NamedTuple):
+    """Each row's loss, and the stats if they were asked for."""
+
+    values: jax.Array
+    stats: LossStats | None
 
 
 class Softmax(NamedTuple):
@@ -48,8 +81,15 @@ class Softmax(NamedTuple):
     scale: jax.Array
 
 
+def weighted(weight: jax.Array, values: jax.Array) -> jax.Array:
+    """`weight * values` in float32. Where `weight` is 0, so is the result, whatever `values` is."""
+    return jnp.where(weight == 0, 0.0, weight * values.astype(F32))
+
+
 @dataclasses.dataclass(frozen=True)
 class Head:
+    """The options of `linear_cross_entropy`, and the loss and gradients that follow from them."""
+
     vocabulary: int
     ignore_index: int
     soft_cap: float | None
@@ -64,23 +104,34 @@ class Head:
         """Soft-capping gives each logit its own slope, so smoothing is no longer rank one."""
         return bool(self.smoothing) and self.soft_cap is None
 
+    @property
+    def _smoothing_per_logit(self) -> float:
+        """What smoothing takes from each logit's gradient, if that is not left to the end."""
+        return 0.0 if self._smoothing_is_uniform else self.smoothing / self.vocabulary
+
     def _cap(self, z: jax.Array) -> jax.Array:
         return z if self.soft_cap is None else self.soft_cap * jnp.tanh(z / self.soft_cap)
 
-    def _slope(self, logits: jax.Array) -> Any:
+    def _slope(self, logits: jax.Array) -> jax.Array | float:
         return 1.0 if self.soft_cap is None else 1 - jnp.square(logits / self.soft_cap)
 
-    def _over_logits(
-        self, name: str, inputs: Inputs, labels: jax.Array, fn: Callable, *rows: jax.Array
-    ) -> Any:
-        """One GEMM whose epilogue is `fn(logits, real, other, *rows)`.
+    def _over_logits[T](
+        self,
+        name: str,
+        inputs: Inputs,
+        labels: jax.Array,
+        fn: Callable[..., T],
+        *rows: jax.Array,
+        dtype: np.dtype | None = None,
+    ) -> T:
+        """One GEMM whose epilogue is `fn(logits, real, other, *rows)`, with tiles of `dtype`.
 
         `real(z, fill)` masks the padding; `other(z, fill)` masks that and the label's column.
         """
-        x, w, bias = inputs
+        x, w, bias, _ = inputs
         is_padded = w.shape[0 if self.transposed else 1] > self.vocabulary
 
-        def epilogue(z: jax.Array, column: jax.Array, label: jax.Array, *rest: jax.Array) -> Any:
+        def epilogue(z: jax.Array, column: jax.Array, label: jax.Array, *rest: jax.Array) -> T:
             def real(z: jax.Array, fill: float) -> jax.Array:
                 return jnp.where(column < self.vocabulary, z, fill) if is_padded else z
 
@@ -92,41 +143,61 @@ class Head:
 
         operands = [column_index(), per_row(labels), *map(per_row, rows)]
         operands += [] if bias is None else [per_column(bias)]
-        options: Any = {"transposed": self.transposed, "implementation": self.implementation}
-        return gemm(x, w, epilogue, *operands, out_dtype=_p_dtype(x), name=name, **options)
+        return gemm(
+            x,
+            w,
+            epilogue,
+            *operands,
+            out_dtype=dtype,
+            transposed=self.transposed,
+            implementation=self.implementation,
+            name=name,
+        )
 
     def _label_logits(self, inputs: Inputs, labels: jax.Array) -> jax.Array:
-        """NaN for a label outside the vocabulary, unless it is ignored."""
-        x, w, bias = inputs
+        x, w, bias, _ = inputs
         index = jnp.clip(labels, 0, self.vocabulary - 1)
         chosen = w[index] if self.transposed else w[:, index].T
         z = (x.astype(F32) * chosen.astype(F32)).sum(1)
-        z = self._cap(z if bias is None else z + bias[index])
-        return z * jnp.where((index == labels) | (labels == self.ignore_index), 1.0, jnp.nan)
+        return self._cap(z if bias is None else z + bias[index])
+
+    def _is_known(self, labels: jax.Array) -> jax.Array:
+        return (labels >= 0) & (labels < self.vocabulary)
 
     def _mean_column(self, w: jax.Array) -> jax.Array:
         return w.sum(0 if self.transposed else 1, dtype=F32) / self.vocabulary
 
     def _total(
-        self, inputs: Inputs, labels: jax.Array, t: jax.Array, nll: jax.Array, mean: Any = None
+        self,
+        inputs: Inputs,
+        labels: jax.Array,
+        t: jax.Array,
+        nll: jax.Array,
+        lse: jax.Array,
+        mean: jax.Array | None = None,
     ) -> jax.Array:
-        """Each row's loss, from its negative log-likelihood."""
-        loss = nll + self.z_loss * jnp.square(t + nll) if self.z_loss else nll
+        """Each row's loss, from its label logit, negative log-likelihood and log-sum-exp.
+
+        `mean` is that of the row's logits, for smoothing under a soft cap.
+        """
+        loss = nll + self.z_loss * jnp.square(lse) if self.z_loss else nll
         if self._smoothing_is_uniform:
             mean = (inputs.x.astype(F32) * self._mean_column(inputs.w)[None]).sum(1)
             mean += 0 if inputs.bias is None else inputs.bias.sum() / self.vocabulary
-        if self.smoothing:
+        if mean is not None:
             loss += self.smoothing * (t - mean)
+        loss = jnp.where(self._is_known(labels), loss, jnp.nan)
         return jnp.where(labels == self.ignore_index, 0.0, loss)
 
-    def _stream(self, inputs: Inputs, labels: jax.Array) -> tuple[jax.Array, jax.Array, Any, Any]:
-        """The label logits, the log-sum-exp of the others, the losses and the stats."""
+    def _stream(self, inputs: Inputs, labels: jax.Array) -> tuple[jax.Array, jax.Array, Losses]:
+        """The label logits, the log-sum-exp of the other logits, and the losses."""
 
-        def reductions(logits: jax.Array, real: Callable, other: Callable) -> Any:
-            needs_mean = self.smoothing and not self._smoothing_is_uniform
+        def reductions(
+            logits: jax.Array, real: Mask, other: Mask
+        ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
             return (
-                row_logsumexp(other(logits, jnp.finfo(F32).min)),
-                real(logits, 0.0).sum(1) / self.vocabulary if needs_mean else None,
+                row_logsumexp(other(logits, float(jnp.finfo(F32).min))),
+                real(logits, 0.0).sum(1) / self.vocabulary if self._smoothing_per_logit else None,
                 real(logits, -jnp.inf).argmax(1) if self.stats else None,
             )
 
@@ -136,66 +207,119 @@ class Head:
             "logsumexp", inputs, jnp.where(counted, labels, -1), reductions
         )
         lse = jnp.where(counted, jnp.logaddexp(others, t), others)
-        losses = self._total(inputs, labels, t, jax.nn.softplus(others - t), mean)
-        return t, others, losses, LossStats(lse, best) if self.stats else None
+        losses = self._total(inputs, labels, t, jax.nn.softplus(others - t), lse, mean)
+        return t, others, Losses(losses, None if best is None else LossStats(lse, best))
 
-    def losses(self, inputs: Inputs, labels: jax.Array) -> tuple[jax.Array, LossStats | None]:
+    def losses(self, inputs: Inputs, labels: jax.Array) -> Losses:
         """Each row's loss. No logits are stored."""
-        return self._stream(inputs, labels)[2:]
+        return self._stream(inputs, labels)[2]
 
-    def softmax(self, inputs: Inputs, labels: jax.Array) -> tuple[jax.Array, Any, Softmax]:
-        """Each row's loss, the stats, and what the gradients need."""
-        if self.smoothing and not self._smoothing_is_uniform:
+    def softmax(self, inputs: Inputs, labels: jax.Array) -> tuple[Losses, Softmax]:
+        """Each row's loss, and what the gradients need."""
+        if self._smoothing_per_logit or inputs.x.dtype == jnp.float16:
             return self._softmax_in_two_passes(inputs, labels)
         t, counted = self._label_logits(inputs, labels), labels != self.ignore_index
 
-        def exponentials(logits: jax.Array, real: Callable, other: Callable, shift: Any) -> Any:
+        def exponentials(
+            logits: jax.Array, real: Mask, other: Mask, shift: jax.Array
+        ) -> tuple[jax.Array, jax.Array, LossStats | None]:
             p, whole = other(jnp.exp(logits - shift), 0.0), real(logits, -jnp.inf)
             stats = LossStats(row_logsumexp(whole), whole.argmax(1)) if self.stats else None
             return p * self._slope(logits), p.sum(1), stats
 
-        def shifted_by(shift: jax.Array) -> tuple[Any, ...]:
-            used = jnp.where(counted, shift, jnp.inf)  # An ignored row stores zeros.
-            return *self._over_logits("exponentials", inputs, labels, exponentials, used), shift
+        first = jnp.where(counted, t, jnp.inf)  # An ignored row stores zeros.
+        p, rest, stats = self._over_logits("exponentials", inputs, labels, exponentials, first)
+        p, rest, shift = self._repaired(inputs, labels, t, p, rest)
 
-        def row_maximum(logits: jax.Array, real: Callable, _: Callable) -> jax.Array:
-            return real(logits, -jnp.inf).max(1)
-
-        def recover(_: Any) -> tuple[Any, jax.Array]:
-            top = self._over_logits("row_maximum", inputs, labels, row_maximum)
-            return shifted_by(jnp.maximum(top, t)), is_unsafe & False
-
-        # This loop runs at most once. Around a `lax.cond`, XLA would copy `p` every time.
-        first = shifted_by(t)
-        is_unsafe = jnp.any(first[1] > jnp.exp(LARGEST_SAFE_LOSS))
-        (p, rest, stats, shift), _ = lax.while_loop(lambda s: s[1], recover, (first, is_unsafe))
-
-        own = jnp.exp(t - shift)
-        nll = shift - t + jnp.log1p(jnp.expm1(t - shift) + rest)
-        excess = 2 * self.z_loss * (t + nll)  # z-loss scales the softmax by 1 + excess.
+        own, spread = jnp.exp(t - shift), jnp.log1p(jnp.expm1(t - shift) + rest)
+        excess = self._excess(shift + spread)
         weight = jnp.where(jnp.abs(1 + excess) < 1e-6, 1e-6, 1 + excess)
-        entry = ((excess + self.smoothing) * own - (1 - self.smoothing) * rest) / weight
-        p = self._with_label_entries(p, labels, entry * self._slope(t))
-        scale = jnp.where(counted, weight / (own + rest), 0.0)
-        return self._total(inputs, labels, t, nll), stats, Softmax(p, scale)
+        entry = self._label_entry(t, own, rest, excess) / weight
+        losses = self._total(inputs, labels, t, shift - t + spread, shift + spread)
+        return Losses(losses, stats), self._finished(p, labels, entry, weight / (own + rest))
 
-    def _softmax_in_two_passes(self, inputs: Inputs, labels: jax.Array) -> tuple[Any, Any, Softmax]:
-        t, others, losses, stats = self._stream(inputs, labels)
-        counted, lse = labels != self.ignore_index, jnp.logaddexp(others, t)
-        weight, uniform = 1 + 2 * self.z_loss * lse, self.smoothing / self.vocabulary
+    def _repaired(
+        self, inputs: Inputs, labels: jax.Array, t: jax.Array, p: jax.Array, rest: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """`p`, its row sums, and the shift of each row's exponentials, with no row unsafe.
 
-        def gradient(logits: jax.Array, _: Callable, other: Callable, lse: Any, weight: Any) -> Any:
-            return other((weight * jnp.exp(logits - lse) - uniform) * self._slope(logits), 0.0)
+        A row whose sum is too large, or NaN, is computed again with its largest logit as the shift.
+        Usually there is none. If it is still not finite, it stores zeros and keeps a NaN sum.
+        """
+        size = min(_REPAIRED_ROWS, len(labels))
+        by_xla = dataclasses.replace(self, implementation="xla")
 
-        p = self._over_logits("logit_gradient", inputs, labels, gradient, lse, weight)
-        entry = weight * jnp.exp(t - lse) - (1 - self.smoothing) - uniform
-        p = self._with_label_entries(p, labels, entry * self._slope(t))
-        return losses, stats, Softmax(p, counted.astype(F32))
+        def others(logits: jax.Array, _: Mask, other: Mask) -> jax.Array:
+            return other(logits, -jnp.inf)
 
-    def _with_label_entries(self, p: jax.Array, labels: jax.Array, entries: jax.Array) -> jax.Array:
+        def repair(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            (rows,) = jnp.nonzero(state[0], size=size, fill_value=len(labels))
+            chosen = inputs._replace(x=inputs.x[rows])
+            logits = by_xla._over_logits("repair", chosen, labels[rows], others, dtype=F32)
+            top = jnp.maximum(logits.max(1), t[rows])
+            exponentials = jnp.exp(logits - top[:, None])
+            stored = exponentials * self._slope(logits)
+            stored = jnp.where(jnp.isfinite(stored), stored, 0.0).astype(p.dtype)
+            updates = (False, stored, exponentials.sum(1), top)
+            return tuple(
+                a.at[rows].set(b, mode="drop") for a, b in zip(state, updates, strict=True)
+            )
+
+        unsafe = ~(rest <= jnp.exp(LARGEST_SAFE_LOSS))
+        _, p, rest, shift = lax.while_loop(lambda s: s[0].any(), repair, (unsafe, p, rest, t))
+        return p, rest, shift
+
+    def _softmax_in_two_passes(self, inputs: Inputs, labels: jax.Array) -> tuple[Losses, Softmax]:
+        """Finds the log-sum-exp first, and then stores the gradient of the logits itself.
+
+        Each row is scaled up to the top of float16's range, which is too narrow for one pass.
+        """
+        t, others, losses = self._stream(inputs, labels)
+        own, rest = jax.nn.sigmoid(t - others), jax.nn.sigmoid(others - t)
+        excess, uniform = self._excess(jnp.logaddexp(others, t)), self._smoothing_per_logit
+        entry = self._label_entry(t, own, rest, excess) - uniform * self._slope(t)
+        largest = jnp.maximum(jnp.abs((1 + excess) * rest) + uniform, jnp.abs(entry))
+        scale = jnp.maximum(largest, 1e-30) / _FLOAT16_TOP
+        is_usable = jnp.isfinite(scale) & jnp.isfinite(others)
+
+        def gradient(logits: jax.Array, _: Mask, other: Mask, *rows: jax.Array) -> jax.Array:
+            is_usable, others, weight, uniform = rows
+            p = (weight * jnp.exp(logits - others) - uniform) * self._slope(logits)
+            return other(jnp.where(is_usable, p, 0.0), 0.0)
+
+        rows = (is_usable, others, (1 + excess) * rest / scale, uniform / scale)
+        p = self._over_logits("logit_gradient", inputs, labels, gradient, *rows)
+        return losses, self._finished(
+            p, labels, jnp.where(is_usable, entry, jnp.nan) / scale, scale
+        )
+
+    def _excess(self, lse: jax.Array) -> jax.Array:
+        """z-loss scales each row's softmax by 1 plus this."""
+        return 2 * self.z_loss * lse
+
+    def _label_entry(
+        self, t: jax.Array, own: jax.Array, rest: jax.Array, excess: jax.Array
+    ) -> jax.Array:
+        """The label logit's gradient times `own + rest`: its exponential and the sum of the others.
+
+        It is written so that nothing cancels when the prediction is confident.
+        """
+        return ((excess + self.smoothing) * own - (1 - self.smoothing) * rest) * self._slope(t)
+
+    def _finished(
+        self, p: jax.Array, labels: jax.Array, entries: jax.Array, scale: jax.Array
+    ) -> Softmax:
+        """Puts each label's entry into `p`. One that is not finite makes the row's scale NaN.
+
+        That entry outweighs the rest of its row, so the scale makes up for its rounding.
+        """
+        counted = labels != self.ignore_index
+        is_sound = counted & self._is_known(labels) & jnp.isfinite(entries)
+        stored = rounded(jnp.where(is_sound, entries, 0.0), p.dtype)
+        scale *= jnp.where(jnp.abs(stored) > jnp.finfo(p.dtype).tiny, entries / stored, 1.0)
         where = (jnp.arange(len(labels)), jnp.clip(labels, 0, self.vocabulary - 1))
-        entries = jnp.where(labels == self.ignore_index, 0.0, entries).astype(p.dtype)
-        return p.at[where].set(entries, unique_indices=True, indices_are_sorted=True)
+        p = p.at[where].set(stored.astype(p.dtype), unique_indices=True, indices_are_sorted=True)
+        return Softmax(p, jnp.where(is_sound, scale, jnp.where(counted, jnp.nan, 0.0)))
 
     def gradients(
         self,
@@ -203,38 +327,40 @@ class Head:
         labels: jax.Array,
         softmax: Softmax,
         cotangent: jax.Array,
-        wanted: Inputs,
-        w_dtype: Any,
-    ) -> Inputs:
+        wanted: ByInput[bool],
+        w_dtype: np.dtype,
+    ) -> Gradients:
         """The `wanted` gradients for a cotangent per row: `w`'s as `w_dtype`, the rest float32."""
-        (x, w, _), (p, scale) = inputs, softmax
-        scale = (scale * cotangent)[:, None]
+        (x, w, _, _), (p, scale) = inputs, softmax
+        scale = weighted(cotangent, scale)[:, None]
         smoothing = jnp.where(labels == self.ignore_index, 0.0, self.smoothing * cotangent)[:, None]
         dx = dw = dbias = None
         if wanted.x:
-            table = Factor(w.astype(p.dtype), FIRST if self.transposed else LAST)
-            dx = scale * dispatch.multiply("head_input_gradient", Factor(p), table, F32)
+            table = Factor(w, FIRST if self.transposed else LAST)
+            dx = weighted(scale, dispatch.multiply("head_input_gradient", Factor(p), table, F32))
             if self._smoothing_is_uniform:
                 dx -= smoothing * self._mean_column(w)[None]
         if wanted.w:
-            scaled = (scale * x.astype(F32)).astype(p.dtype)
-            dw = dispatch.multiply(
-                "head_weight_gradient",
-                Factor(p if self.transposed else scaled, FIRST),
-                Factor(scaled if self.transposed else p, FIRST),
-                p.dtype if p.dtype == w_dtype else F32,
-            )
+            dw = self._weight_gradient(p, weighted(scale, x), w_dtype)
             if self._smoothing_is_uniform:
-                uniform = (smoothing * x.astype(F32)).sum(0) / self.vocabulary
+                uniform = weighted(smoothing, x).sum(0) / self.vocabulary
                 dw -= jnp.expand_dims(uniform, 0 if self.transposed else 1)
             dw = dw.astype(w_dtype)
         if wanted.bias:
             dbias = (scale * p.astype(F32)).sum(0)
             if self._smoothing_is_uniform:
                 dbias -= smoothing.sum() / self.vocabulary
-        return Inputs(dx, dw, dbias)
+        return ByInput(dx, dw, dbias, None)
 
+    def _weight_gradient(self, p: jax.Array, x: jax.Array, dtype: np.dtype) -> jax.Array:
+        """`x.T @ p` in the weight's layout, for a float32 `x` of any magnitude."""
 
-def _p_dtype(x: jax.Array) -> Any:
-    """bfloat16 under float16 too, which would overflow at 11 nats."""
-    return F32 if x.dtype == F32 else jnp.bfloat16
+        def product(x: jax.Array, dtype: np.dtype) -> jax.Array:
+            factors = Factor(x.astype(p.dtype), FIRST), Factor(p, FIRST)
+            left, right = factors[::-1] if self.transposed else factors
+            return dispatch.multiply("head_weight_gradient", left, right, dtype)
+
+        if p.dtype != jnp.float16:
+            return product(x, dtype)
+        unit = jnp.maximum(jnp.abs(x).max(), 1e-30) / _FLOAT16_TOP
+        return product(x / unit, F32) * unit

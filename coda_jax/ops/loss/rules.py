@@ -1,96 +1,261 @@
-"""The loss head's `custom_vjp`: whole, or in chunks of rows that bound the logits' memory."""
+"""The loss head's `custom_vjp`: on all rows at once, or in chunks of the rows that count."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from coda_jax.autodiff import custom_rule
-from coda_jax.ops.loss.head import F32, Head, Inputs
-from coda_jax.runtime.sharding import vary
+from coda_jax.ops.loss import chunks, norm
+from coda_jax.ops.loss.head import (
+    F32,
+    ByInput,
+    Gradients,
+    Head,
+    Inputs,
+    Losses,
+    LossStats,
+    Softmax,
+    weighted,
+)
 
 
-def _scan(step: Callable, carry: Any, rows: Any, chunks: int) -> tuple[Any, Any]:
-    """`lax.scan` over equal chunks of `rows`, with the per-row results joined again."""
-    if chunks == 1:
-        return step(carry, rows)
-    split = jax.tree.map(lambda x: x.reshape(chunks, -1, *x.shape[1:]), rows)
-    carry, results = lax.scan(step, carry, split)
-    return carry, jax.tree.map(lambda x: lax.collapse(x, 0, 2), results)
+class Tokens(NamedTuple):
+    """The arguments that have no gradient.
+
+    Attributes:
+      r: Each row's `rsqrt(mean_square + eps)`, if there is a norm.
+      share: What each row's loss is multiplied by in their sum; None if they are not summed.
+    """
+
+    labels: jax.Array
+    r: jax.Array | None
+    share: jax.Array | None
+
+    def reduced(self, losses: Losses) -> Losses:
+        if self.share is None:
+            return losses
+        return losses._replace(values=losses.values.sum() * self.share)
+
+    def per_row(self, cotangent: jax.Array | float) -> jax.Array:
+        """The cotangent of each row's loss, from that of the result."""
+        factor = 1.0 if self.share is None else self.share
+        return jnp.broadcast_to(cotangent * factor, self.labels.shape)
 
 
-def _chunked_gradients(
-    head: Head, chunks: int, inputs: Inputs, labels: jax.Array, cotangent: jax.Array, wanted: Inputs
-) -> tuple[Any, Inputs]:
-    """The losses with their stats, and the gradients, summed over the chunks in float32."""
+class Saved(NamedTuple):
+    """What the forward rule leaves for the backward one.
 
-    def step(sums: Any, rows: Any) -> tuple[Any, Any]:
-        x, labels, cotangent = rows
-        chunk = inputs._replace(x=x)
-        losses, stats, softmax = head.softmax(chunk, labels)
-        dx, *more = head.gradients(chunk, labels, softmax, cotangent, wanted, F32)
-        return jax.tree.map(jnp.add, sums, more), ((losses, stats), dx)
+    Attributes:
+      wanted: `()` for each input that needs a gradient and None for the rest, which is static.
+      softmax: Kept if all rows ran at once and the gradients are still to be formed.
+      gradients: For a cotangent of 1, if the forward rule formed them.
+    """
 
-    varying = jax.typeof(inputs.x).manual_axis_type.varying
-    pairs = zip(inputs[1:], wanted[1:], strict=True)
-    zeros = [vary(jnp.zeros(x.shape, F32), varying) if want else None for x, want in pairs]
-    sums, (results, dx) = _scan(step, zeros, (inputs.x, labels, cotangent), chunks)
-    return results, Inputs(dx, *sums)
+    inputs: Inputs
+    tokens: Tokens
+    wanted: ByInput[tuple[()] | None]
+    softmax: Softmax | None
+    gradients: Gradients | None
 
 
-def plain(head: Head, chunks: int, summed: bool, inputs: Inputs, labels: jax.Array) -> Any:
-    """The losses, or their sum, and the stats."""
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """The loss of one device's rows, and its gradients.
 
-    def step(_: None, rows: Any) -> tuple[None, Any]:
-        return None, head.losses(inputs._replace(x=rows[0]), rows[1])
+    Attributes:
+      chunk_size: The rows of a chunk; None if all rows may run at once.
+    """
 
-    losses, stats = _scan(step, None, (inputs.x, labels), chunks)[1]
-    return losses.sum() if summed else losses, stats
+    head: Head
+    chunk_size: int | None
 
+    def unfused(self, inputs: Inputs, tokens: Tokens, eps: float) -> Losses:
+        """The losses, for JAX to differentiate. A row of `x` that is not finite has no gradient."""
+        is_finite = jnp.isfinite(inputs.x).all(1)
+        inputs = inputs._replace(x=jnp.where(is_finite[:, None], inputs.x, 0))
+        if inputs.gain is not None:
+            tokens = tokens._replace(r=lax.rsqrt(jnp.square(inputs.x.astype(F32)).mean(1) + eps))
+        losses, stats = self._losses(inputs, tokens, self.chunk_size, skip=False)
+        poison = jnp.where(is_finite, 0.0, jnp.nan)
+        stats = stats and stats._replace(logsumexp=stats.logsumexp + poison)
+        return tokens.reduced(Losses(losses + jnp.where(self._counted(tokens), poison, 0), stats))
 
-def fused(head: Head, chunks: int, summed: bool, inputs: Inputs, labels: jax.Array) -> Any:
-    """`plain`, with gradients that make no pass over the logits."""
-    tree: Any
-    arrays, tree = jax.tree.flatten((inputs, labels))
+    def fused(self, inputs: Inputs, tokens: Tokens) -> Losses:
+        """The losses, with gradients that make no pass over the logits."""
+        arrays, tree = jax.tree.flatten((inputs, tokens))
 
-    def forward(arrays: Sequence[Any], perturbed: Sequence[bool]) -> tuple[Any, Any]:
-        (inputs, labels), (wanted, _) = tree.unflatten(arrays), tree.unflatten(perturbed)
-        kept: Any = None
-        if chunks == 1:
-            losses, stats, kept = head.softmax(inputs, labels)
-        elif summed:
+        def primal(arrays: Sequence[jax.Array]) -> Losses:
+            return self._primal(*tree.unflatten(arrays))
+
+        def forward(arrays: Sequence[jax.Array], perturbed: Sequence[bool]) -> tuple[Losses, Saved]:
+            wanted = ByInput(*map(bool, tree.unflatten(perturbed)[0]))
+            inputs, tokens = tree.unflatten(arrays)
+            return self._forward(inputs, tokens, wanted)
+
+        def backward(saved: Saved, cotangents: Losses) -> list[jax.Array | None]:
+            if cotangents.stats is not None and cotangents.stats.logsumexp is not None:
+                raise TypeError(
+                    "stats.logsumexp has no gradient. Use z_loss to train on it, or stop_gradient"
+                )
+            found = [] if cotangents.values is None else self._backward(saved, cotangents.values)
+            return found + [None] * (len(arrays) - len(found))
+
+        return custom_rule.apply(primal, forward, backward, arrays, spare=len(inputs))
+
+    def _primal(self, inputs: Inputs, tokens: Tokens) -> Losses:
+        def in_chunks(size: int | None) -> Losses:
+            return self._losses(inputs, tokens, size, skip=not self.head.stats)
+
+        return tokens.reduced(self._fastest(in_chunks, tokens, self._skipping(inputs, False)))
+
+    def _forward(
+        self, inputs: Inputs, tokens: Tokens, wanted: ByInput[bool]
+    ) -> tuple[Losses, Saved]:
+        skipping, softmax, gradients = self._skipping(inputs, wanted.w), None, None
+        if tokens.share is not None and (self.chunk_size or skipping):
             # Every row will get the same cotangent, so the gradients are known up to that factor.
-            ones = jnp.ones_like(labels, F32)
-            (losses, stats), kept = _chunked_gradients(head, chunks, inputs, labels, ones, wanted)
-        else:
-            losses, stats = plain(head, chunks, summed, inputs, labels)
-        flags = [() if want else None for want in wanted]  # Static, as the structure of a tree.
-        return (losses.sum() if summed else losses, stats), (inputs, labels, kept, flags)
+            def in_chunks(size: int | None) -> tuple[Losses, Gradients]:
+                return self._with_gradients(inputs, tokens, tokens.per_row(1.0), wanted, size)
 
-    def backward(saved: Any, cotangents: Any) -> list[Any]:
-        (inputs, labels, kept, flags), (cotangent, stats) = saved, cotangents
-        if stats is not None and stats.logsumexp is not None:
-            raise TypeError(
-                "stats.logsumexp has no gradient. Use z_loss to train on it, or stop_gradient"
-            )
-        if cotangent is None:
-            return [None] * len(arrays)
-        wanted = Inputs(*(flag is not None for flag in flags))
-        per_row = jnp.broadcast_to(cotangent, labels.shape)
-        if chunks == 1:
-            gradients = head.gradients(inputs, labels, kept, per_row, wanted, inputs.w.dtype)
-        elif summed:
-            gradients = jax.tree.map(lambda g: cotangent * g, kept)
+            losses, gradients = self._fastest(in_chunks, tokens, skipping)
+        elif self.chunk_size:
+            losses = self._primal(inputs, tokens)
         else:
-            gradients = _chunked_gradients(head, chunks, inputs, labels, per_row, wanted)[1]
+            losses, softmax = self.head.softmax(norm.normalised(inputs, tokens.r), tokens.labels)
+        flags = ByInput(*(() if want else None for want in wanted))
+        return tokens.reduced(losses), Saved(inputs, tokens, flags, softmax, gradients)
+
+    def _backward(self, saved: Saved, cotangent: jax.Array) -> list[jax.Array | None]:
+        """The gradient of each input that is not None."""
+        inputs, tokens, flags, softmax, gradients = saved
+        wanted, per_row = ByInput(*(flag is not None for flag in flags)), tokens.per_row(cotangent)
+        if gradients is not None:
+            gradients = jax.tree.map(lambda g: weighted(cotangent, g), gradients)
+        elif softmax is not None:
+            gradients = self._gradients(inputs, tokens, softmax, per_row, wanted, inputs.w.dtype)
+        else:
+            gradients = self._with_gradients(inputs, tokens, per_row, wanted, self.chunk_size)[1]
         pairs = [(g, x) for g, x in zip(gradients, inputs, strict=True) if x is not None]
-        results = [*(None if g is None else g.astype(x.dtype) for g, x in pairs), None]
+        results = [None if g is None else g.astype(x.dtype) for g, x in pairs]
         # XLA would put off the weight's gradient, and keep the logits alive until then.
-        return lax.optimization_barrier(results) if chunks == 1 else results
+        return results if softmax is None else lax.optimization_barrier(results)
 
-    def primal(arrays: Sequence[Any]) -> Any:
-        return plain(head, chunks, summed, *tree.unflatten(arrays))
+    def _counted(self, tokens: Tokens) -> jax.Array:
+        return tokens.labels != self.head.ignore_index
 
-    return custom_rule.apply(primal, forward, backward, arrays, spare=len(inputs))
+    def _skipping(self, inputs: Inputs, sums_weight_gradient: bool) -> chunks.Skipping | None:
+        if self.chunk_size or self.head.stats:
+            return None
+        rows, width = inputs.x.shape
+        sum_width = width * _kept_dtype(inputs).itemsize // inputs.x.dtype.itemsize
+        return chunks.skipping(rows, sum_width if sums_weight_gradient else 0)
+
+    def _fastest[T](
+        self, in_chunks: Callable[[int | None], T], tokens: Tokens, skipping: chunks.Skipping | None
+    ) -> T:
+        """`in_chunks(size)` if few enough rows count, and else the call that skips none."""
+        if skipping is None:
+            return in_chunks(self.chunk_size)
+        is_sparse = chunks.needed(self._counted(tokens), skipping.size) <= skipping.most
+        return lax.cond(is_sparse, lambda: in_chunks(skipping.size), lambda: in_chunks(None))
+
+    def _chunk(self, inputs: Inputs, tokens: Tokens, rows: jax.Array) -> tuple[Inputs, Tokens]:
+        """The rows with these numbers. One that is out of range is an ignored row of zeros."""
+        labels = _take(tokens.labels, rows, self.head.ignore_index)
+        r = None if tokens.r is None else _take(tokens.r, rows)
+        return inputs._replace(x=_take(inputs.x, rows)), tokens._replace(labels=labels, r=r)
+
+    def _no_losses(self, tokens: Tokens) -> Losses:
+        zeros = jnp.zeros(tokens.labels.shape, F32)
+        return Losses(zeros, LossStats(zeros, zeros.astype(jnp.int32)) if self.head.stats else None)
+
+    def _losses(self, inputs: Inputs, tokens: Tokens, size: int | None, skip: bool) -> Losses:
+        """Each row's loss, in chunks of `size` rows or all at once."""
+        if size is None:
+            return self.head.losses(norm.normalised(inputs, tokens.r), tokens.labels)
+
+        def step(_: None, rows: jax.Array) -> tuple[None, Losses]:
+            return None, self._losses(*self._chunk(inputs, tokens, rows), None, skip)
+
+        skipped, counted = self._no_losses(tokens), self._counted(tokens)
+        return chunks.loop(step, None, skipped, counted, size, skip)[1]
+
+    def _gradients(
+        self,
+        inputs: Inputs,
+        tokens: Tokens,
+        softmax: Softmax,
+        cotangent: jax.Array,
+        wanted: ByInput[bool],
+        w_dtype: np.dtype,
+    ) -> Gradients:
+        """`Head.gradients`, carried back through the norm."""
+        normalised, needed = norm.normalised(inputs, tokens.r), wanted.x or wanted.gain
+        found = self.head.gradients(
+            normalised, tokens.labels, softmax, cotangent, wanted._replace(x=needed), w_dtype
+        )
+        found = norm.pulled_back(inputs, tokens.r, self._counted(tokens) & (cotangent != 0), found)
+        return ByInput(*(g if want else None for g, want in zip(found, wanted, strict=True)))
+
+    def _with_gradients(
+        self,
+        inputs: Inputs,
+        tokens: Tokens,
+        cotangent: jax.Array,
+        wanted: ByInput[bool],
+        size: int | None,
+    ) -> tuple[Losses, Gradients]:
+        """The losses and the gradients, in chunks of `size` rows or all at once.
+
+        A `chunk_size` may give any number of chunks, so they are summed in float32. Skipping gives
+        at most three, and sums the weight's gradient in the dtype in which it is kept.
+        """
+        dtype = _kept_dtype(inputs)
+        dtypes = ByInput(dtype, F32 if self.chunk_size else dtype, F32, F32)
+
+        def at_once(
+            inputs: Inputs, tokens: Tokens, cotangent: jax.Array, w_dtype: np.dtype
+        ) -> tuple[Losses, Gradients]:
+            losses, softmax = self.head.softmax(norm.normalised(inputs, tokens.r), tokens.labels)
+            return losses, self._gradients(inputs, tokens, softmax, cotangent, wanted, w_dtype)
+
+        def step(
+            sums: Gradients, rows: jax.Array
+        ) -> tuple[Gradients, tuple[Losses, jax.Array | None]]:
+            chunk = self._chunk(inputs, tokens, rows)
+            losses, found = at_once(*chunk, _take(cotangent, rows), dtypes.w)
+            return jax.tree.map(jnp.add, sums, found._replace(x=None)), (losses, found.x)
+
+        if size is None:
+            losses, found = at_once(inputs, tokens, cotangent, dtype)
+        else:
+            zeros = ByInput(*map(_zeros_if, wanted, inputs, dtypes))
+            results = self._no_losses(tokens), zeros.x
+            counted, skip = self._counted(tokens) & (cotangent != 0), not self.head.stats
+            sums, (losses, dx) = chunks.loop(
+                step, zeros._replace(x=None), results, counted, size, skip
+            )
+            found = sums._replace(x=dx)
+        return losses, found._replace(x=_cast(found.x, dtype), w=_cast(found.w, dtype))
+
+
+def _kept_dtype(inputs: Inputs) -> np.dtype:
+    """For gradients that a cotangent will yet scale, for which float16 lacks the range."""
+    return inputs.x.dtype if inputs.x.dtype == jnp.bfloat16 else F32
+
+
+def _zeros_if(is_wanted: bool, like: jax.Array | None, dtype: np.dtype) -> jax.Array | None:
+    return jnp.zeros(like.shape, dtype) if is_wanted and like is not None else None
+
+
+def _take(x: jax.Array, rows: jax.Array, fill: int = 0) -> jax.Array:
+    return x.at[rows].get(mode="fill", fill_value=fill)
+
+
+def _cast(x: jax.Array | None, dtype: np.dtype) -> jax.Array | None:
+    return None if x is None else x.astype(dtype)
