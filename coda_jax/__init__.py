@@ -2,6 +2,7 @@
 
 from coda_jax.chain import chain
 from coda_jax.explain import Explanation, explain
+from coda_jax.fuse import fuse
 from coda_jax.gemm import elementwise, gemm
 from coda_jax.ir.importer import EpilogueError
 from coda_jax.norm import RMSNorm
@@ -31,6 +32,7 @@ from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.runtime.implementation import Implementation, Precision, default_implementation
 from coda_jax.runtime.inventory import Pass
 from coda_jax.runtime.launches import Launch
+from coda_jax.runtime.notes import Note
 from coda_jax.runtime.sharding import row_axis
 from coda_jax.runtime.table import use_tuning
 from coda_jax.stateful import row_logsumexp
@@ -47,6 +49,7 @@ __all__ = [
     "Launch",
     "LossStats",
     "LowRank",
+    "Note",
     "Operand",
     "Pass",
     "Precision",
@@ -58,6 +61,7 @@ __all__ = [
     "elementwise",
     "explain",
     "freeze",
+    "fuse",
     "gemm",
     "linear",
     "linear_cross_entropy",

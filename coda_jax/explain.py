@@ -11,6 +11,7 @@ from jax.interpreters import partial_eval
 
 from coda_jax.runtime.inventory import Inventory, Pass
 from coda_jax.runtime.launches import Launch, type_name
+from coda_jax.runtime.notes import Note, collect
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +23,14 @@ class Explanation:
       backward: Those of the backward pass.
       saved: The arrays that the forward pass makes and keeps for the backward.
       passes: The plain JAX code between the launches, where it moves as much as one's result.
+      notes: What `fuse` did with each matrix product, and why it left any alone.
     """
 
     forward: tuple[Launch, ...]
     backward: tuple[Launch, ...]
     saved: tuple[jax.ShapeDtypeStruct, ...]
     passes: tuple[Pass, ...] = ()
+    notes: tuple[Note, ...] = ()
 
     @property
     def saved_bytes(self) -> int:
@@ -42,6 +45,7 @@ class Explanation:
         lines += [f"  {type_name(x)}" for x in self.saved]
         lines += ["backward", *_report(self.backward)]
         lines += ["plain passes", *map(_pass_line, self.passes)] if self.passes else []
+        lines += ["fuse", *(f"  {note}" for note in self.notes)] if self.notes else []
         return "\n".join(lines)
 
 
@@ -113,6 +117,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     forward, (results, pullback) = jax.make_jaxpr(lambda *a: jax.vjp(fn, *a), return_shape=True)(
         *args
     )
+    notes = collect(forward.jaxpr)
     backward, read = _pruned(jax.make_jaxpr(gradients)(pullback, results))
     count = len(jax.tree.leaves(results))
     forward, _ = _pruned(forward, [True] * count + read[: len(jax.tree.leaves(pullback))])
@@ -126,4 +131,5 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
         tuple(second.launches),
         tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in saved.values()),
         (*first.passes(False, least), *second.passes(True, least)),
+        notes,
     )

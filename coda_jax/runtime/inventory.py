@@ -15,6 +15,7 @@ from coda_jax.runtime.launches import Launch
 _FREE = {
     *("reshape", "squeeze", "name", "stop_gradient", "optimization_barrier", "reduce_precision"),
     *("pvary", "reshard", "sharding_constraint", "coda_launch", "coda_reverse_mode_only"),
+    "coda_notes",
 }
 # XLA joins neighbours among these into one pass.
 _FUSIBLE = {

@@ -1,0 +1,215 @@
+"""Turns drafts and losses, which speak of the user's values, into steps."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from coda_jax.fuse import calls, layouts, loss, lowering, softmax, terms
+from coda_jax.fuse.calls import Linear, Read, Vector
+from coda_jax.fuse.flat import Equation, Flat, Value
+from coda_jax.fuse.index import Index, Shape, along, count, merged
+from coda_jax.fuse.lowering import Draft
+from coda_jax.fuse.norms import Input, Monomial
+from coda_jax.fuse.products import Projection
+from coda_jax.fuse.softmax import Symbol
+from coda_jax.fuse.steps import Op, Rearrange, Step
+from coda_jax.fuse.terms import Term
+from coda_jax.runtime.implementation import Implementation, Precision
+
+
+def _fresh(shape: Shape, dtype: Any) -> Value:
+    return Value(jax.core.ShapedArray(shape, dtype))
+
+
+def stage_kind(draft: Draft) -> str:
+    """The name of the ready op that a stage is most like."""
+    ops = draft.code.ops
+    if len(draft.accumulators) == 2:
+        return "swiglu" if "logistic" in ops else "glu"
+    if draft.group:
+        return "rope" if "join" in ops else "head_norm"
+    if any(operand.kind == "tile" for operand in draft.operands):
+        return "residual"
+    return "linear" if ops <= {"leaf", "constant", "add", "mul", "div"} else "activation"
+
+
+class Assembly:
+    """Collects the steps that replace equations of `flat`.
+
+    Attributes:
+      makers: The step that now makes each value.
+      streams: The values that a stage normalises, and that so travel with their mean square.
+      witnesses: For each stage, the equations on which a checkpoint's policy would have ruled.
+    """
+
+    def __init__(self, flat: Flat, implementation: Implementation | None) -> None:
+        self.makers: dict[Value, Step] = {}
+        self.streams: set[Value] = set()
+        self.witnesses: dict[Step, list[Equation]] = {}
+        self._flat, self._implementation = flat, implementation
+        self._stored: dict[Value, tuple[Index, Value]] = {}
+        self._inputs: dict[object, Value] = {}
+
+    def add(self, op: Op, inputs: Iterable[Value], outputs: Sequence[Value], at: Equation) -> Step:
+        step = Step.of(op, inputs, outputs, at)
+        self.makers.update(dict.fromkeys(outputs, step))
+        return step
+
+    def stage(self, draft: Draft, precision: Precision | None) -> None:
+        projection, result = draft.accumulators[0][0], draft.result
+        at, columns = projection.equation, count(draft.place.columns)
+        inputs = [self._x(draft.input, projection)]
+        rows = inputs[0].shape[:-1]
+        weights = [one.weight(where) for one, where in draft.accumulators]
+        linear = self._linear(draft.input, weights, inputs)
+        operands = tuple(self._operand(one, draft, rows, inputs) for one in draft.operands)
+
+        view, stored = Term(result, draft.place).view((*rows, columns)), result
+        if not view.is_reshape or view.shape != result.shape:
+            stored = _fresh(view.shape, result.dtype)
+            self._stored[result] = draft.place, stored
+            back = Rearrange(view.inverse(result.shape), result.dtype, result.aval)
+            self.add(back, [stored], [result], at)
+
+        named = [e for e in draft.equations if e.name == "name"] + self._later_names(result, at)
+        labels = dict.fromkeys(equation.params["name"] for equation in named if at.checkpoints)
+        op = calls.Stage(
+            "_".join([stage_kind(draft), *map(str, labels)]),
+            linear,
+            draft.code,
+            draft.slots,
+            operands,
+            draft.group,
+            result.dtype,
+            result.aval if stored is result else None,
+            self._implementation,
+            precision,
+        )
+        self.witnesses[self.add(op, inputs, [stored], at)] = [*named, at]
+
+    def loss(self, found: loss.Loss) -> None:
+        at, vocabulary = found.projection.equation, count(found.logits.place.lanes)
+        inputs = [self._x(found.input, found.projection, least_rank=1)]
+        rows = inputs[0].shape[:-1]
+        logits = calls.Logits(
+            self._linear(found.input, [found.weight], inputs),
+            found.logits.scale,
+            tuple(self._vector(bias, vocabulary, inputs) for bias in found.logits.biases),
+            found.logits.cap,
+            self._read(found.labels, rows, inputs),
+            vocabulary,
+        )
+        given = (Symbol.NLL, Symbol.BEST, Symbol.PICKED, Symbol.TOTAL)
+        values = {symbol: _fresh(rows, np.float32) for symbol in given}
+        best = any(Symbol.BEST in softmax.atoms(f.polynomial) for f in found.formulas.values())
+        head = calls.Head(logits, best, self._implementation)
+        self.add(head, inputs, [values[Symbol.NLL], values[Symbol.BEST]][: 1 + best], at)
+        for symbol in (Symbol.PICKED, Symbol.TOTAL):
+            self.add(calls.OneLogit(logits, symbol is Symbol.TOTAL), inputs, [values[symbol]], at)
+
+        logsumexp = softmax.add(softmax.atom(Symbol.NLL), softmax.atom(Symbol.PICKED))
+        for value, formula in found.formulas.items():
+            polynomial = softmax.substitute(formula.polynomial, Symbol.LOGSUMEXP, logsumexp)
+            atoms = softmax.atoms(polynomial)
+            symbols = tuple(symbol for symbol in given if symbol in atoms)
+            inputs = [values[symbol] for symbol in symbols]
+            others = sorted((one for one in atoms if isinstance(one, Term)), key=_order)
+            reads = {term: self._read(term, formula.shape, inputs) for term in others}
+            labels = self._read(found.labels, formula.shape, inputs)
+            numbered = loss.numbered(polynomial, reads)
+            op = loss.Combine(numbered, symbols, labels, vocabulary, formula.axes, value.aval)
+            assert value.maker is not None
+            self.add(op, inputs, [value], value.maker)
+
+    def _as_stored(self, term: Term) -> Term:
+        """`term` in the array that a stage stored, if it is a view of that which undoes itself."""
+        place, stored = self._stored.get(term.value, (None, term.value))
+        _, rows, groups, lanes = at = term.place
+        if place is None or (at.offset, rows, at.columns) != (0, place.rows, place.columns):
+            return term
+        shape = (count(rows), count(groups), count(lanes))
+        return Term(stored, Index(0, *(along(shape, [axis]) for axis in range(3))))
+
+    def _read(self, term: Term, shape: Shape, inputs: list[Value]) -> Read:
+        term = self._as_stored(term)
+        if term.value not in inputs:
+            inputs.append(term.value)
+        return Read(inputs.index(term.value), term.view(shape))
+
+    def _x(self, found: Input, projection: Projection, least_rank: int = 0) -> Value:
+        """The left factor as `[..., K]`. The projections of one input get the same value."""
+        term, dtype, at = self._as_stored(found.x), projection.x.dtype, projection.equation
+        rows, depth = count(term.place.rows), projection.shape[2]
+        shapes = [tuple(projection.result.shape[axis] for axis in projection.row_axes)]
+        if term.view((rows, depth)).is_reshape:
+            shapes[:0] = [term.value.shape[:-cut] for cut in range(1, len(term.value.shape) + 1)]
+        shapes += [tuple(size for size, _ in term.place.rows), (rows,)]
+        shape = next(s for s in shapes if math.prod(s) == rows and len(s) >= least_rank)
+
+        view, x = term.view((*shape, depth)), term.value
+        if not view.is_reshape or (x.shape, x.dtype) != (view.shape, dtype) or x.is_literal:
+            key = x, view, dtype, at.checkpoints
+            if key not in self._inputs:
+                self._inputs[key] = _fresh(view.shape, dtype)
+                self.add(Rearrange(view, dtype), [x], [self._inputs[key]], at)
+            x = self._inputs[key]
+        if found.eps is not None:
+            self.streams.add(x)
+        return x
+
+    def _linear(self, found: Input, weights: Sequence[Term], inputs: list[Value]) -> Linear:
+        first, depth = weights[0].place, inputs[0].shape[-1]
+        transposed = bool(first.columns) and first.rows[-1][1] < first.columns[-1][1]
+        reads = []
+        for value, (offset, *sides, _) in weights:
+            major, minor = sides[::-1] if transposed else sides
+            term = Term(value, Index(offset, major, minor))
+            reads.append(self._read(term, (count(major), count(minor)), inputs))
+        gain, *shifts = (self._vector(one, depth, inputs) for one in (found.gain, *found.shifts))
+        return Linear(tuple(reads), transposed, found.eps, gain, tuple(shifts))
+
+    def _vector(self, found: Monomial, size: int, inputs: list[Value]) -> Vector:
+        powers = []
+        for (value, at), power in found.powers:
+            term = Term(value, Index(at.offset, (), (), at.lanes or merged([(size, 0)])))
+            powers.append((self._read(term, (size,), inputs), power))
+        return Vector(size, found.coefficient, tuple(powers))
+
+    def _operand(
+        self, operand: lowering.Operand, draft: Draft, rows: Shape, inputs: list[Value]
+    ) -> calls.Operand:
+        kind, groups, width = operand.kind, count(draft.place.groups), draft.group or 1
+        leading = () if kind in ("scalar", "per_column") else rows
+        if kind in ("scalar", "per_row"):
+            return calls.Operand(kind, (self._read(*operand.pieces, leading, inputs),), 1, leading)
+        shape = (*leading, width if kind == "repeated" else groups * width)
+        if count(operand.pieces[0].place.lanes) == width:
+            return calls.Operand(kind, (self._read(*operand.pieces, shape, inputs),), 1, shape)
+        heads = leading if kind == "repeated" else (*leading, groups)
+        reads = (
+            self._read(one, (*heads, count(one.place.lanes)), inputs) for one in operand.pieces
+        )
+        return calls.Operand(kind, tuple(reads), width, shape)
+
+    def _later_names(self, result: Value, at: Equation) -> list[Equation]:
+        """Takes over the checkpoint names on a stage's result, which would save it twice."""
+        found, values = [], [result] if at.checkpoints else []
+        while values:
+            for reader in self._flat.readers.get(values.pop(), ()):
+                passes = reader.name in layouts.MARKS or reader.name in ("reshape", "transpose")
+                if (passes or terms.is_cast(reader)) and reader.checkpoints == at.checkpoints:
+                    values += reader.outputs
+                    if reader.name == "name":
+                        (value,) = reader.outputs
+                        whole = Index(0, along(value.shape, range(len(value.shape))))
+                        same = Rearrange(Term(value, whole).view(value.shape), value.dtype)
+                        self.add(same, reader.inputs, [value], reader)
+                        found.append(reader)
+        return found
+
+
+def _order(term: Term) -> tuple[int, Index]:
+    return term.value.maker.position if term.value.maker else -1, term.place

@@ -1,0 +1,210 @@
+"""An epilogue as a list of instructions: built from terms, and played back for `coda.gemm`.
+
+Instructions hold no array and no variable of the user's program, so equal layers give equal
+epilogues. All floats are float32, which drops the user's roundings between fused operations.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from coda_jax.fuse import terms
+from coda_jax.fuse.flat import DTYPES, Equation, flatten
+from coda_jax.fuse.identity import bind
+from coda_jax.fuse.index import Index, UnprovenError, along
+from coda_jax.fuse.terms import Join, Map, Same, Sum, Term
+from coda_jax.ir.elementwise import OPS
+from coda_jax.ir.primitives import node_dtype
+
+
+class Instruction(NamedTuple):
+    """`op` applied to the results of earlier instructions."""
+
+    op: str
+    args: tuple[int, ...] = ()
+    params: tuple[Any, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """A function from one array for each `leaf` instruction to the values of `results`."""
+
+    instructions: tuple[Instruction, ...]
+    results: tuple[int, ...]
+
+    @property
+    def ops(self) -> set[str]:
+        return {instruction.op for instruction in self.instructions}
+
+    def __call__(self, *leaves: jax.Array) -> list[jax.Array]:
+        values: list[jax.Array] = []
+        for op, args, params in self.instructions:
+            if op == "leaf":
+                values.append(leaves[params[0]])
+            else:
+                play = _PLAY[op] if op in _PLAY else OPS[op].exact
+                values.append(play(*(values[i] for i in args), *params))
+        return [values[i] for i in self.results]
+
+
+class Builder:
+    """Writes terms as instructions, back to those that `is_leaf`.
+
+    Attributes:
+      leaves: Those terms, in the order in which the code takes them.
+      equations: The user's equations that the instructions replace.
+    """
+
+    def __init__(self, is_leaf: Callable[[Term], bool]) -> None:
+        self.leaves: list[Term] = []
+        self.equations: dict[Equation, None] = {}
+        self._is_leaf = is_leaf
+        self._numbers: dict[Instruction, int] = {}
+        self._built: dict[Term, int] = {}
+
+    def code(self, *results: Term) -> Code:
+        numbers = tuple(map(self._build, results))
+        return Code(tuple(self._numbers), numbers)
+
+    def _add(self, op: str, args: Sequence[int] = (), *params: Any) -> int:
+        return self._numbers.setdefault(Instruction(op, tuple(args), params), len(self._numbers))
+
+    def _build(self, term: Term) -> int:
+        if term not in self._built:
+            self._built[term] = self._instruction(term)
+        return self._built[term]
+
+    def _instruction(self, term: Term) -> int:
+        value, equation = term.value, term.value.maker
+        if value.dtype not in DTYPES:
+            raise UnprovenError(f"it computes in {value.dtype}")
+        if value.number is not None:  # As bytes, so that 0.0 is not -0.0, and NaN is NaN.
+            dtype = node_dtype(value.dtype)
+            return self._add("constant", (), value.number.astype(dtype).tobytes(), dtype)
+        if equation is None or self._is_leaf(term):
+            self.leaves.append(term)
+            return self._add("leaf", (), len(self.leaves) - 1)
+        self.equations[equation] = None
+        match terms.unfold(term):
+            case Same(inner):
+                return self._build(inner)
+            case Join(parts, widths):
+                return self._add("join", [self._build(part) for part in parts], widths)
+            case Sum((summed,), width):
+                return self._add("sum", [self._build(summed)], width)
+            case Map(name, args):
+                if name == "custom_jvp_call":
+                    args = tuple(arg for arg in args if arg.value.number is None)
+                return self._add(name, [self._build(arg) for arg in args], *_params(equation))
+        raise UnprovenError("it is a matrix product")
+
+
+def _params(equation: Equation) -> tuple[Any, ...]:
+    """What an elementwise equation's instruction needs besides its arguments."""
+    params, result = equation.params, equation.outputs[0]
+    match equation.name:
+        case "integer_pow":
+            return (params["y"],)
+        case "convert_element_type":
+            return (node_dtype(result.dtype),)
+        case "custom_jvp_call":
+            return (_rule(equation),)
+        case "select_n" if equation.inputs[0].dtype != bool or len(equation.inputs) != 3:
+            raise UnprovenError("it selects among more than two values")
+        case "round" if params["rounding_method"] != lax.RoundingMethod.TO_NEAREST_EVEN:
+            raise UnprovenError("it rounds halves away from zero")
+    if params.get("accuracy") is not None or params.get("out_dtype") is not None:
+        raise UnprovenError(f"`{equation.name}` asks for its own accuracy")
+    return ()
+
+
+class Rule(NamedTuple):
+    """A `custom_jvp`. `jvp` takes the arguments and their tangents, and gives both results."""
+
+    function: Code
+    jvp: Code
+
+
+def _rule(equation: Equation) -> Rule:
+    """The user's `custom_jvp`, if both it and its rule are elementwise."""
+    free = [value for value in equation.inputs if value.number is None]
+    shape = equation.outputs[0].shape
+    if len(equation.outputs) > 1 or any(node_dtype(value.dtype) != np.float32 for value in free):
+        raise UnprovenError("a `custom_jvp` has several results, or takes integers")
+    if equation.params["symbolic_zeros"] and len(free) > 1:
+        raise UnprovenError("a `custom_jvp` depends on which arguments are differentiated")
+
+    def function(*args: jax.Array) -> jax.Array:
+        rest = iter(args)
+        full = [
+            next(rest) if x.number is None else jnp.full(x.shape, x.number) for x in equation.inputs
+        ]
+        return bind(equation.eqn, full)[0]
+
+    def jvp(*args: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jax.jvp(function, args[: len(free)], args[len(free) :])
+
+    avals = [value.aval for value in free]
+    if any(aval.shape != shape for aval in avals):
+        raise UnprovenError("a `custom_jvp` takes arguments of different shapes")
+    try:
+        jaxprs = jax.make_jaxpr(function)(*avals), jax.make_jaxpr(jvp)(*avals, *avals)
+    except Exception as error:  # The user's rule need not work until it is differentiated.
+        raise UnprovenError("the rule of a `custom_jvp` cannot be traced") from error
+    place = Index(0, along(shape, range(len(shape))))
+    return Rule(*(_elementwise(jaxpr, place) for jaxpr in jaxprs))
+
+
+def _elementwise(jaxpr: Any, place: Index) -> Code:
+    flat = flatten(jaxpr, open_rules=True)
+    builder = Builder(lambda _: False)
+    code = builder.code(*(Term(value, place) for value in flat.outputs))
+    is_local = all(leaf.place == place and leaf.value in flat.inputs for leaf in builder.leaves)
+    if jaxpr.effects or not is_local or code.ops & {"join", "sum"}:
+        raise UnprovenError("a `custom_jvp` or its rule is not elementwise")
+    numbers = [flat.inputs.index(leaf.value) for leaf in builder.leaves]
+    renumbered = (
+        step._replace(params=(numbers[step.params[0]],)) if step.op == "leaf" else step
+        for step in code.instructions
+    )
+    return Code(tuple(renumbered), code.results)
+
+
+def _play_rule(*args: Any) -> jax.Array:
+    rule, arrays = args[-1], jnp.broadcast_arrays(*args[:-1])
+    shape = arrays[0].shape
+    function = jax.custom_jvp(lambda *xs: jnp.broadcast_to(rule.function(*xs)[0], shape))
+    function.defjvp(lambda xs, dxs: tuple(jnp.broadcast_to(y, shape) for y in rule.jvp(*xs, *dxs)))
+    return function(*arrays)
+
+
+def _spread(x: jax.Array, rows: Any, width: int) -> jax.Array:
+    return jnp.broadcast_to(x, (rows, width))
+
+
+def _play_join(*args: Any) -> jax.Array:
+    parts, widths = args[:-1], args[-1]
+    (rows,) = jnp.broadcast_shapes((1,), *(jnp.shape(part)[:1] for part in parts))
+    return jnp.concatenate([_spread(x, rows, w) for x, w in zip(parts, widths, strict=True)], 1)
+
+
+def _play_sum(x: jax.Array, width: int) -> jax.Array:
+    return _spread(x, x.shape[0] if x.ndim else 1, width).sum(1, keepdims=True)
+
+
+_PLAY: dict[str, Callable[..., Any]] = {
+    "add_any": lax.add,
+    "clamp": lambda *args: lax.clamp(*jnp.broadcast_arrays(*args)),
+    "constant": lambda data, dtype: np.frombuffer(data, dtype)[0],
+    "convert_element_type": lax.convert_element_type,
+    "custom_jvp_call": _play_rule,
+    "join": _play_join,
+    "select_n": lambda which, a, b: jnp.where(which, b, a),
+    "stop_gradient": lax.stop_gradient,
+    "sum": _play_sum,
+}

@@ -1,0 +1,110 @@
+"""Runs one of the user's equations, and says when two are the same: layers then share a trace."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+_RULES = ("custom_jvp_call", "custom_vjp_call")
+_SMALL = 4096  # Larger constants are told apart by identity.
+
+
+def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def key(eqn: core.JaxprEqn, differentiated: bool = True) -> Hashable:
+    """Equal for two equations only if they compute the same, and have the same derivative."""
+    params: Any = eqn.params
+    if eqn.primitive.name in _RULES:
+        # Each call wraps the user's rule anew, so rules are compared by what they trace to.
+        params = {"function": params["call_jaxpr"], "rule": differentiated and _derivative(eqn)}
+    frozen = tuple((name, _frozen(value, differentiated)) for name, value in params.items())
+    return eqn.primitive, frozen, eqn.ctx
+
+
+def data_key(data: Any) -> Hashable:
+    if isinstance(data, jax.core.Tracer) or np.size(data) > _SMALL or not _is_numeric(data):
+        return _Identity(data)
+    array = np.asarray(data)
+    return array.dtype, array.shape, array.tobytes()
+
+
+class _Identity:
+    def __init__(self, thing: object) -> None:
+        self.thing = thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.thing is self.thing
+
+
+def _is_numeric(data: Any) -> bool:
+    aval = jax.typeof(data)
+    is_array = isinstance(aval, jax.core.ShapedArray) and getattr(
+        data, "is_fully_addressable", True
+    )
+    return is_array and not jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+
+
+def _frozen(value: Any, differentiated: bool) -> Hashable:
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        return _structure(value, differentiated)
+    if type(value) in (tuple, list):
+        return tuple(_frozen(item, differentiated) for item in value)
+    if isinstance(value, float):
+        return repr(value)
+    try:
+        hash(value)
+    except TypeError:
+        return _Identity(value)
+    return value
+
+
+def _structure(closed: Any, differentiated: bool) -> Hashable:
+    jaxpr = getattr(closed, "jaxpr", closed)
+    numbers = {var: i for i, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+
+    def read(atom: Any) -> Hashable:
+        return (atom.aval, data_key(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
+
+    lines: list[Hashable] = [var.aval for var in numbers]
+    lines += map(data_key, getattr(closed, "consts", ()))
+    for eqn in jaxpr.eqns:
+        lines.append((key(eqn, differentiated), tuple(map(read, eqn.invars))))
+        numbers.update({var: len(numbers) + i for i, var in enumerate(eqn.outvars)})
+    return tuple(lines), tuple(map(read, jaxpr.outvars))
+
+
+def _derivative(eqn: core.JaxprEqn) -> Hashable:
+    """The structure of a custom rule's pullback, or the equation's identity if that is unsure."""
+    avals = [atom.aval for atom in eqn.invars]
+    floats = [
+        i
+        for i, aval in enumerate(avals)
+        if i >= eqn.params["num_consts"] and jnp.issubdtype(aval.dtype, jnp.inexact)
+    ]
+
+    def pullback(args: list[jax.Array], cotangents: list[jax.Array]) -> Any:
+        def function(chosen: dict[int, jax.Array]) -> list[jax.Array]:
+            results = bind(eqn, [chosen.get(i, arg) for i, arg in enumerate(args)])
+            return [y for y in results if jnp.issubdtype(y.dtype, jnp.inexact)]
+
+        results, pull = jax.vjp(function, {i: args[i] for i in floats})
+        return results, pull(cotangents)
+
+    if eqn.params["symbolic_zeros"]:
+        return _Identity(eqn)
+    results = [var.aval for var in eqn.outvars if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
+    try:
+        jaxpr = jax.make_jaxpr(pullback)(avals, [aval.to_ct_aval() for aval in results])
+    except Exception:  # The user's rule need not work until it is differentiated.
+        return _Identity(eqn)
+    return _structure(jaxpr, differentiated=False)

@@ -1,0 +1,176 @@
+"""Finds how far each projection's epilogue reaches.
+
+A region starts as every equation after a projection that might be tile-local. Its exits are the
+values that anything else reads. Each exit must become one stage, with columns of its own: so Q, K
+and V of one joined weight are three. While an exit cannot, its last equation is given back.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from coda_jax.fuse import layouts, lowering, terms
+from coda_jax.fuse.flat import DTYPES, FLOATS, Equation, Value, is_product
+from coda_jax.fuse.index import Shape, UnprovenError, offsets, strides_of
+from coda_jax.fuse.lowering import LARGEST_GROUP, Draft
+from coda_jax.fuse.products import Projection, splits
+from coda_jax.runtime.implementation import Implementation
+
+
+@dataclasses.dataclass(eq=False)
+class Region:
+    """The projections of one input, and what follows them.
+
+    Attributes:
+      row_axes: A guess, for each of its values, of the axes that are rows. Lowering checks it.
+      obstacles: The equations that were given back for a reason worth telling, with the reason.
+    """
+
+    checkpoints: tuple[object, ...]
+    projections: dict[Value, Projection] = dataclasses.field(default_factory=dict)
+    members: dict[Equation, None] = dataclasses.field(default_factory=dict)
+    row_axes: dict[Value, Shape] = dataclasses.field(default_factory=dict)
+    obstacles: dict[Equation, str] = dataclasses.field(default_factory=dict)
+    position: int = 0
+
+
+def grow(equations: Sequence[Equation], projections: Mapping[Equation, Projection]) -> list[Region]:
+    """The regions at their largest. An equation that reads several joins the latest."""
+    regions: dict[object, Region] = {}
+    owners: dict[Value, Region] = {}
+    for equation in equations:
+        if projection := projections.get(equation):
+            key = projection.input(projection.whole), equation.checkpoints
+            region = regions.setdefault(key, Region(equation.checkpoints))
+            region.projections[projection.result] = projection
+            region.position = equation.position
+            axes = [projection.row_axes]
+        else:
+            found = [owners[value] for value in equation.inputs if value in owners]
+            if not found:
+                continue
+            region = max(found, key=lambda region: region.position)
+            if not (axes := _row_axes(equation, region)):
+                continue
+        region.members[equation] = None
+        region.row_axes.update(zip(equation.outputs, axes, strict=True))
+        owners.update(dict.fromkeys(equation.outputs, region))
+    return sorted(regions.values(), key=lambda region: region.position)
+
+
+def _row_axes(equation: Equation, region: Region) -> list[Shape]:
+    """The row axes of each of the equation's results; nothing if it cannot join the region."""
+    if equation.name not in layouts.RULES or equation.name == "argmax" or is_product(equation):
+        return []
+    if equation.eqn.effects or any(value.dtype not in DTYPES for value in equation.outputs):
+        return []
+    # What the user chose to recompute beside a product is not moved out of its checkpoint.
+    if any(c.has_product and c not in region.checkpoints for c in equation.checkpoints):
+        return []
+    if equation.name == "reduce_sum":
+        (summed,), axes = equation.inputs, equation.params["axes"]
+        is_wide = math.prod(summed.shape[axis] for axis in axes) > LARGEST_GROUP
+        if is_wide or not set(axes).isdisjoint(region.row_axes[summed]):
+            return []
+    results = []
+    for number, result in enumerate(equation.outputs):
+        rows: set[int] = set()
+        for i, value in enumerate(equation.inputs):
+            if value in region.row_axes:
+                try:
+                    strides = layouts.layout(equation, number, i).strides
+                except UnprovenError:
+                    return []
+                spans = [
+                    (strides_of(value.shape)[a], value.shape[a]) for a in region.row_axes[value]
+                ]
+                rows |= {a for a, s in enumerate(strides) for low, n in spans if low <= s < low * n}
+        if splits(result, [axis for axis in range(len(result.shape)) if axis not in rows]):
+            return []
+        results.append(tuple(sorted(rows)))
+    return results
+
+
+def settle(
+    region: Region,
+    readers: Mapping[Value, Iterable[Equation | None]],
+    is_taken: Callable[[Equation], bool],
+    implementation: Implementation | None,
+) -> list[Draft]:
+    """Shrinks `region` until each of its exits is a stage, and returns those.
+
+    Args:
+      readers: The equations that need each value; None stands for the program's results.
+      is_taken: Whether an equation is in any region, so that an operand is not read behind it.
+    """
+    members, drafts = region.members, dict[Value, Draft]()
+
+    def is_inside(reader: Equation | None) -> bool:
+        return reader in members and reader.outputs[0] not in region.projections
+
+    while True:
+        exits = [
+            value
+            for equation in members
+            for value in equation.outputs
+            if not all(map(is_inside, readers.get(value, ())))
+        ]
+        spare = next((value for value in reversed(exits) if _adds_nothing(value, region)), None)
+        for value in reversed(exits) if spare is None else ():
+            try:
+                if value not in drafts:
+                    drafts[value] = lowering.lower(
+                        value,
+                        region.row_axes,
+                        region.projections,
+                        members.__contains__,
+                        is_taken,
+                        implementation,
+                    )
+            except UnprovenError as reason:
+                assert value.maker is not None
+                region.obstacles[value.maker], spare = str(reason), value
+                break
+        spare = spare or _overlapping([drafts[value] for value in exits])
+        if spare is None:
+            return [drafts[value] for value in exits]
+        assert spare.maker is not None
+        _give_back(spare.maker, region)
+
+
+def _adds_nothing(value: Value, region: Region) -> bool:
+    """Whether it is better left to the user's equation: a view, a mark, or a wider copy."""
+    equation = value.maker
+    assert equation is not None
+    if value in region.projections:
+        return False
+    if equation.name in layouts.VIEWS:
+        return math.prod(value.shape) >= math.prod(equation.inputs[0].shape)
+    is_wider = equation.name == "convert_element_type" and terms.widens(equation)
+    is_label = equation.name in layouts.MARKS or equation.name == "stop_gradient"
+    return is_wider or is_label or value.dtype not in FLOATS or equation.name == "reduce_sum"
+
+
+def _overlapping(drafts: Sequence[Draft]) -> Value | None:
+    """The last exit that would compute some columns of a product a second time."""
+    taken: dict[Projection, np.ndarray] = {}
+    found = None
+    for draft in drafts if len(drafts) > 1 else ():
+        for projection, columns in draft.accumulators:
+            used = taken.setdefault(projection, np.zeros(projection.shape[1], bool))
+            mine = columns.offset + offsets(columns.columns)
+            found = draft.result if used[mine].any() else found
+            used[mine] = True
+    return found
+
+
+def _give_back(equation: Equation, region: Region) -> None:
+    """Takes `equation` out of the region, with all that follows from it."""
+    lost = set(equation.outputs)
+    del region.members[equation]
+    for member in list(region.members):
+        if member.outputs[0] not in region.projections and not lost.isdisjoint(member.inputs):
+            lost.update(member.outputs)
+            del region.members[member]

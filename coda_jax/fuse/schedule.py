@@ -1,0 +1,215 @@
+"""Orders the steps, puts the user's checkpoints back, and cuts the rest into chains.
+
+Each chain is about one layer, and runs under one `jit`. So equal layers are traced and lowered
+once, and under a mesh only one layer's weights are gathered at a time.
+"""
+
+import dataclasses
+import functools
+import heapq
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import Recompute
+from jax.extend import core
+
+from coda_jax.chain import chain
+from coda_jax.fuse.calls import Stage
+from coda_jax.fuse.flat import Checkpoint, Equation, Flat, Value
+from coda_jax.fuse.steps import Block, Op, Original, Step, free_values
+
+_RESIDUALS_IN_A_LAYER = 2
+
+
+def ordered(
+    flat: Flat, replaced: Mapping[Value, Step], always: Mapping[Equation, Step]
+) -> list[Step]:
+    """The steps that the results and effects need, as nearly as can be in the user's order.
+
+    A value is made by its step in `replaced`, or else by its equation's in `always`, or else by
+    the equation itself.
+    """
+
+    @functools.cache
+    def step_of(equation: Equation) -> Step:
+        original = Step.of(Original(equation.eqn), equation.inputs, equation.outputs, equation)
+        return always.get(equation, original)
+
+    def makers(values: Sequence[Value]) -> list[Step]:
+        found = (replaced.get(value) or (value.maker and step_of(value.maker)) for value in values)
+        return list(dict.fromkeys(filter(None, found)))
+
+    effects = [step_of(equation) for equation in flat.equations if equation.eqn.effects]
+    earlier = dict(zip(effects[1:], effects, strict=False))
+    waits: dict[Step, int] = {}
+    followers: dict[Step, list[Step]] = {}
+    pending = makers(flat.outputs) + effects
+    while pending:
+        if (step := pending.pop()) not in waits:
+            needs = makers(step.inputs) + ([earlier[step]] if step in earlier else [])
+            waits[step] = len(needs)
+            pending += needs
+            for other in needs:
+                followers.setdefault(other, []).append(step)
+
+    # Stages of one equation, such as Q, K and V, keep the order of what they stand for.
+    rank = {step: i for i, step in enumerate(dict.fromkeys(replaced.values()))}
+    tickets, steps = itertools.count(), []
+
+    def entry(step: Step) -> tuple[int, int, int, Step]:
+        return step.at.position, rank.get(step, 0), next(tickets), step
+
+    ready = sorted(entry(step) for step, number in waits.items() if not number)
+    while ready:
+        steps.append(step := heapq.heappop(ready)[-1])
+        for other in followers.get(step, ()):
+            waits[other] -= 1
+            if not waits[other]:
+                heapq.heappush(ready, entry(other))
+    assert len(steps) == len(waits)
+    return steps
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def coda_chain(block: Block, *args: Any) -> list[Any]:
+    return chain(block.__call__)(*args)
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain(Op):
+    block: Block
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        return coda_chain(self.block, *args)
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """The user's checkpoint policy, which rules on a stage as it did on what that replaces."""
+
+    user: Callable[..., Any]
+    verdicts: tuple[tuple[str, Any], ...]
+
+    def __call__(self, primitive: core.Primitive, *avals: Any, **params: Any) -> Any:
+        for name, verdict in self.verdicts if primitive is core.primitives.name_p else ():
+            if name == params["name"]:
+                return verdict
+        return self.user(primitive, *avals, **params)
+
+
+def _verdict(policy: Callable[..., Any], witnesses: Sequence[Equation]) -> Any:
+    for equation in witnesses:
+        avals = (value.aval for value in equation.inputs)
+        verdict = policy(equation.eqn.primitive, *avals, **equation.params)
+        if verdict and verdict is not Recompute:
+            return verdict
+    return False
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpointed(Op):
+    block: Block
+    policy: Policy | None
+    prevent_cse: bool
+
+    @property
+    def stands_alone(self) -> bool:
+        return any(line.op.stands_alone for line in self.block.lines)
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        def body(*args: Any) -> list[Any]:
+            return self.block(*args)
+
+        return jax.checkpoint(body, policy=self.policy, prevent_cse=self.prevent_cse)(*args)
+
+
+@dataclasses.dataclass(frozen=True)
+class Nesting:
+    """Folds a list of steps into blocks. The attributes are those of `Assembly`."""
+
+    streams: Collection[Value]
+    witnesses: Mapping[Step, Sequence[Equation]]
+
+    def nest(self, steps: Sequence[Step], outputs: Sequence[Value], depth: int = 0) -> list[Step]:
+        """`steps`, all within `depth` checkpoints, as checkpoints, chains and the rest."""
+
+        def checkpoint_of(step: Step) -> Checkpoint | None:
+            return step.checkpoints[depth] if len(step.checkpoints) > depth else None
+
+        def checkpointed(run: list[Step], results: list[Value]) -> Step:
+            checkpoint = checkpoint_of(run[0])
+            assert checkpoint is not None
+            policy, inputs = checkpoint.policy, free_values(run)
+            verdicts = {
+                f"coda_{step.op.name}": _verdict(policy, self.witnesses[step])
+                for step in run
+                if policy and isinstance(step.op, Stage)
+            }
+            block = Block.of(inputs, self.nest(run, results, depth + 1), results, self.streams)
+            kept = policy and Policy(policy, tuple(verdicts.items()))
+            op = Checkpointed(block, kept or None, checkpoint.prevent_cse)
+            return Step(op, inputs, results, run[0].at, (), run[0].scopes[:0])
+
+        runs = [(bool(key), list(run)) for key, run in itertools.groupby(steps, checkpoint_of)]
+        return _fold(_layers(_fold(runs, outputs, checkpointed)), outputs, self._chained)
+
+    def _chained(self, run: list[Step], results: list[Value]) -> Step:
+        levels = zip(*(step.scopes.stack for step in run), strict=False)
+        shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+        inner = [dataclasses.replace(step, scopes=step.scopes[shared:]) for step in run]
+        inputs = free_values(run)
+        op = Chain(Block.of(inputs, inner, results, self.streams))
+        return Step(op, inputs, results, run[0].at, (), run[0].scopes[:shared])
+
+
+type _Runs = list[tuple[bool, list[Step]]]  # Steps, and whether they are to become one.
+
+
+def _fold(
+    runs: _Runs, outputs: Sequence[Value], join: Callable[[list[Step], list[Value]], Step]
+) -> list[Step]:
+    needed, steps = set(outputs), []
+    for is_joined, run in reversed(runs):
+        if is_joined:
+            run = [join(run, [value for step in run for value in step.outputs if value in needed])]
+        needed.update(value for step in run for value in step.inputs)
+        steps += reversed(run)
+    return steps[::-1]
+
+
+def _layers(steps: Sequence[Step]) -> _Runs:
+    """A chain ends after a layer's residuals, whose pullbacks need no GEMM to run on.
+
+    What needs nothing of the open chain goes before it, so a layer's chain holds only the layer.
+    """
+    runs: _Runs = []
+    run: list[Step] = []
+    made: set[Value] = set()
+
+    def close() -> None:
+        end = max((i + 1 for i, step in enumerate(run) if step.op.is_stage), default=0)
+        end += len(list(itertools.takewhile(lambda step: step.op.is_transparent, run[end:])))
+        runs.extend([(end > 0, run[:end]), (False, run[end:])])
+        run.clear()
+        made.clear()
+
+    for step in steps:
+        if step.op.is_stage:
+            residuals = sum(isinstance(s.op, Stage) and s.op.adds_residual for s in run)
+            if residuals >= _RESIDUALS_IN_A_LAYER:
+                close()
+        elif step.op.stands_alone:
+            close()
+        if step.op.is_stage or not made.isdisjoint(step.inputs):
+            run.append(step)
+            made.update(step.outputs)
+        else:
+            runs.append((False, [step]))
+    close()
+    return runs

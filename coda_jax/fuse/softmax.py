@@ -1,0 +1,345 @@
+"""Reads what is computed from logits as a polynomial in the few numbers that a loss head gives.
+
+For logits `z`, the rules are those of school algebra, and these three:
+
+    Σ exp(z + s) = exp(LOGSUMEXP + s)
+    (z + s)[label] = PICKED + s
+    Σ one_hot * f(z) = VALID * f(PICKED)
+
+A shift `s`, such as the row's maximum, is only a symbol. If it cancels, no logit need be stored.
+"""
+
+import enum
+import math
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from coda_jax.fuse import algebra, layouts, terms
+from coda_jax.fuse.flat import FLOATS, Value, numpy_rule
+from coda_jax.fuse.index import (
+    Index,
+    UnprovenError,
+    along,
+    count,
+    digits_of,
+    mapped,
+    offsets,
+    varies,
+)
+from coda_jax.fuse.norms import Monomial, is_same_in_all_rows
+from coda_jax.fuse.terms import Map, Sum, Term
+
+
+class Symbol(enum.Enum):
+    """The first two have a value for each column. The rest have one for each row."""
+
+    LOGITS = enum.auto()
+    ONE_HOT = enum.auto()
+    LOGSUMEXP = enum.auto()
+    PICKED = enum.auto()  # The logit of the label, once that is clipped to the vocabulary.
+    TOTAL = enum.auto()  # The sum of the logits.
+    NLL = enum.auto()  # LOGSUMEXP - PICKED.
+    BEST = enum.auto()  # The column of the largest logit.
+    VALID = enum.auto()  # 1 if the label is within the vocabulary, or else 0.
+    POISON = enum.auto()  # 0 if it is, or else NaN.
+
+
+class Exp(NamedTuple):
+    exponent: frozenset[tuple[frozenset["Atom"], float]]
+
+
+type Atom = Symbol | Exp | Term
+type Polynomial = dict[frozenset[Atom], float]
+
+_LINEAR = {Symbol.LOGITS, Symbol.LOGSUMEXP, Symbol.PICKED, Symbol.TOTAL, Symbol.NLL}
+_NO_LOSS = "it needs the logits themselves"
+_ONE: frozenset[Atom] = frozenset()
+
+
+def atom(one: Atom) -> Polynomial:
+    return {frozenset([one]): 1.0}
+
+
+def add(a: Polynomial, b: Polynomial, factor: float = 1.0) -> Polynomial:
+    result = dict(a)
+    for monomial, coefficient in b.items():
+        old = result.pop(monomial, 0.0)
+        if not math.isclose(old, -factor * coefficient, rel_tol=1e-6):
+            result[monomial] = old + factor * coefficient
+    return result
+
+
+def multiply(a: Polynomial, b: Polynomial) -> Polynomial:
+    result: Polynomial = {}
+    for left, first in a.items():
+        for right, second in b.items():
+            powers = [one for side in (left, right) for one in side if isinstance(one, Exp)]
+            atoms = (left | right).difference(powers)
+            squared = (left & right).difference(powers, [Symbol.ONE_HOT, Symbol.VALID])
+            if squared or len(atoms & _LINEAR) > 1:
+                raise UnprovenError(_NO_LOSS)
+            exponent: Polynomial = {}
+            for power in powers:
+                exponent = add(exponent, dict(power.exponent))
+            atoms |= {Exp(frozenset(exponent.items()))} if exponent else set()
+            result = add(result, {atoms: first * second})
+    return result
+
+
+def exp(exponent: Polynomial) -> Polynomial:
+    rest = add(exponent, atom(Symbol.LOGITS), -1)
+    if _has_columns(rest) and _has_columns(exponent):
+        raise UnprovenError(_NO_LOSS)
+    return atom(Exp(frozenset(exponent.items())))
+
+
+def substitute(polynomial: Polynomial, old: Symbol, new: Polynomial) -> Polynomial:
+    result: Polynomial = {}
+    for monomial, coefficient in polynomial.items():
+        product = {_ONE: coefficient}
+        for one in monomial:
+            if isinstance(one, Exp):
+                one = Exp(frozenset(substitute(dict(one.exponent), old, new).items()))
+            product = multiply(product, new if one is old else atom(one))
+        result = add(result, product)
+    return result
+
+
+def atoms(polynomial: Iterable[frozenset[Atom]]) -> set[Symbol | Term]:
+    found: set[Symbol | Term] = set()
+    for one in _ONE.union(*polynomial):
+        found |= atoms(dict(one.exponent)) if isinstance(one, Exp) else {one}
+    return found
+
+
+def _has_columns(polynomial: Iterable[frozenset[Atom]]) -> bool:
+    return not atoms(polynomial).isdisjoint([Symbol.LOGITS, Symbol.ONE_HOT])
+
+
+def _exponent(polynomial: Polynomial) -> Polynomial:
+    """The logarithm of a positive number, or of such a number times an exponential."""
+    if len(polynomial) == 1:
+        ((monomial, coefficient),) = polynomial.items()
+        if coefficient > 0 and all(isinstance(one, Exp) for one in monomial):
+            inside = {m: c for one in monomial if isinstance(one, Exp) for m, c in one.exponent}
+            return add(inside, {_ONE: math.log(coefficient)})
+    raise UnprovenError(_NO_LOSS)
+
+
+class Logits(NamedTuple):
+    """`cap * tanh((scale * product + sum(biases)) / cap)`, for the product at `place`."""
+
+    place: Index
+    scale: float
+    biases: tuple[Monomial, ...]
+    cap: float | None = None
+
+
+class Reader:
+    """Reads terms that follow from one `product`. They must all share logits and labels."""
+
+    def __init__(self, product: Value, downstream: Collection[Value]) -> None:
+        self.logits: Logits | None = None
+        self.labels: Term | None = None
+        self._product, self._downstream = product, downstream
+        self._width: int | None = None
+        self._read: dict[Term, Polynomial] = {}
+
+    def read(self, term: Term) -> Polynomial:
+        term = terms.source(term)
+        if term not in self._read:
+            self._read[term] = self._polynomial(term)
+        return self._read[term]
+
+    def summed(self, factors: Iterable[Term], width: int) -> Polynomial:
+        """The sum over `width` lanes of the product of `factors`."""
+        product, result = {_ONE: 1.0}, dict[frozenset[Atom], float]()
+        for factor in factors:
+            product = multiply(product, self.read(factor))
+        self._use_width(width)
+        for monomial, coefficient in product.items():
+            part = {monomial: coefficient}
+            wide = [one for one in monomial if _has_columns([frozenset([one])])]
+            if Symbol.ONE_HOT in wide:
+                part = substitute(part, Symbol.ONE_HOT, atom(Symbol.VALID))
+                part = substitute(part, Symbol.LOGITS, atom(Symbol.PICKED))
+            elif len(wide) > 1:
+                raise UnprovenError(_NO_LOSS)
+            elif wide:
+                total = Symbol.TOTAL if wide == [Symbol.LOGITS] else Symbol.LOGSUMEXP
+                part = substitute(part, Symbol.LOGITS, atom(total))
+            result = add(result, part, 1 if wide else width)
+        return result
+
+    def _polynomial(self, term: Term) -> Polynomial:
+        if term.number is not None and math.isfinite(term.number):
+            return add({}, {_ONE: term.number})
+        is_wide, is_downstream = bool(term.place.lanes), term.value in self._downstream
+        if is_wide and is_downstream and (logits := self._as_logits(term)):
+            if self.logits not in (None, logits):
+                raise UnprovenError("it reads the logits in two different ways")
+            self.logits = logits
+            return atom(Symbol.LOGITS)
+        if not is_wide and not is_downstream:
+            return atom(term)
+        try:
+            return self._expand(term)
+        except UnprovenError:
+            if is_wide:
+                raise
+            return atom(term)
+
+    def _expand(self, term: Term) -> Polynomial:
+        if term.value.maker and term.value.maker.name == "gather":
+            return self._pick(term)
+        form = terms.form_of(term)
+        if isinstance(form, Sum):
+            return self.summed(form.factors, form.width)
+        if not isinstance(form, Map):
+            raise UnprovenError(_NO_LOSS)
+        name, args = form
+        is_float, is_free = term.value.dtype in FLOATS, term.value not in self._downstream
+        if name == "eq":
+            return self._one_hot(*args)
+        if name == "convert_element_type" and (is_float or args[0].value.dtype == bool):
+            return self.read(args[0])
+        if name == "stop_gradient" and is_free:
+            inner = self.read(args[0])
+            if not any(isinstance(one, Term) for one in atoms(inner)):
+                return inner
+        if name == "and" and term.value.dtype == bool:
+            return multiply(*map(self.read, args))
+        if name == "select_n" and args[0].value.dtype == bool:
+            # A mask on rows may be there to hide a NaN, which a product would let through.
+            which = self.read(args[0])
+            if is_free or all(Symbol.ONE_HOT in monomial for monomial in which):
+                no, yes = self.read(args[1]), self.read(args[2])
+                return add(no, multiply(which, add(yes, no, -1)))
+        if name not in _ARITHMETIC or not is_float:
+            raise UnprovenError(_NO_LOSS)
+        return _ARITHMETIC[name](*map(self.read, args))
+
+    def _as_logits(self, term: Term) -> Logits | None:
+        found = algebra.factors(term)
+        if list(found.powers.values()) == [1] and found.coefficient > 0:
+            form, cap = algebra.arithmetic(*found.powers), found.coefficient
+            if form and form.name == "tanh" and (inner := self._affine(form.args[0])):
+                biases = tuple(bias.scaled(cap) for bias in inner.biases)
+                return Logits(inner.place, algebra.snapped(inner.scale * cap), biases, cap)
+        return self._affine(term)
+
+    def _affine(self, term: Term) -> Logits | None:
+        parts = algebra.summands(term)
+        own = [part for part in parts if any(t.value in self._downstream for t in part.powers)]
+        biases = [part for part in parts if part not in own]
+        if len(own) != 1 or list(own[0].powers.values()) != [1]:
+            return None
+        (product,) = own[0].powers
+        if product.value is not self._product or not all(map(is_same_in_all_rows, biases)):
+            return None
+        scale = algebra.snapped(own[0].coefficient)
+        return Logits(product.place, scale, tuple(map(Monomial.of, biases)))
+
+    def _use_width(self, width: int) -> None:
+        if self._width not in (None, width):
+            raise UnprovenError("it sums over vocabularies of two sizes")
+        self._width = width
+
+    def _use_labels(self, term: Term, width: int) -> None:
+        term = terms.source(term)
+        is_integer = jnp.issubdtype(term.value.dtype, jnp.integer)
+        is_free = term.value not in self._downstream and not term.place.lanes
+        if not (is_integer and is_free and self.labels in (None, term)):
+            raise UnprovenError("it has no one integer label for each row")
+        self._use_width(width)
+        self.labels = term
+
+    def _one_hot(self, *args: Term) -> Polynomial:
+        for columns, labels in (args, args[::-1]):
+            numbers, width = _known(columns, along_lanes=True), count(columns.place.lanes)
+            if numbers is not None and width > 1 and np.array_equal(numbers, np.arange(width)):
+                self._use_labels(labels, width)
+                return atom(Symbol.ONE_HOT)
+        raise UnprovenError(_NO_LOSS)
+
+    def _pick(self, term: Term) -> Polynomial:
+        """A gather of one column in each row. Its other indices must be known while tracing."""
+        equation = term.value.maker
+        assert equation is not None
+        (array, indices), params = equation.inputs, equation.params
+        axes, shape = params["dimension_numbers"].start_index_map, term.value.shape
+        if term.place.lanes or any(params["slice_sizes"][axis] != 1 for axis in axes):
+            raise UnprovenError(_NO_LOSS)
+        rows, at = (mapped(term.place, shape, *found) for found in layouts.gather_layouts(equation))
+        parts = {
+            axis: Term(indices, at._replace(offset=at.offset + i)) for i, axis in enumerate(axes)
+        }
+        known = {axis: _known(part, along_lanes=False) for axis, part in parts.items()}
+        column = max(axes, key=lambda axis: (known[axis] is None, axis))
+
+        flat = rows.offset + offsets(rows.rows)
+        for axis, numbers in known.items():
+            if axis != column:
+                if numbers is None or numbers.min() < 0 or numbers.max() >= array.shape[axis]:
+                    raise UnprovenError(_NO_LOSS)
+                flat = flat + numbers.astype(np.int64) * math.prod(array.shape[axis + 1 :])
+        place = Index(int(flat[0]), digits_of(flat - flat[0]), (), along(array.shape, [column]))
+        values = self.read(Term(array, place))
+        self._use_labels(parts[column], array.shape[column])
+        values = substitute(values, Symbol.LOGITS, atom(Symbol.PICKED))
+        if params["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP:
+            return values
+        if params["fill_value"] is not None and not math.isnan(params["fill_value"]):
+            raise UnprovenError("its gather has a `fill_value`")
+        return add(values, atom(Symbol.POISON))
+
+
+def _positive(polynomial: Polynomial) -> Polynomial:
+    _exponent(polynomial)
+    return polynomial
+
+
+def _divide(a: Polynomial, b: Polynomial) -> Polynomial:
+    if list(b) == [_ONE]:
+        return add({}, a, 1 / b[_ONE])
+    return multiply(a, exp(add({}, _exponent(b), -1)))
+
+
+_ARITHMETIC = {
+    "abs": _positive,
+    "add": add,
+    "div": _divide,
+    "exp": exp,
+    "log": _exponent,
+    "mul": multiply,
+    "neg": lambda a: add({}, a, -1),
+    "sub": lambda a, b: add(a, b, -1),
+}
+
+
+def _known(term: Term, along_lanes: bool, depth: int = 6) -> np.ndarray | None:
+    """The integers of a term along its lanes or its rows, if they are known while tracing."""
+    value, place = term = terms.source(term)
+    equation, form = value.maker, terms.form_of(term)
+    if value.number is not None:
+        return np.asarray([value.number])
+    if value.dtype.kind not in "iub":
+        return None
+    if isinstance(form, Map) and equation and depth and (rule := numpy_rule(equation)):
+        args = [_known(arg, along_lanes, depth - 1) for arg in form.args]
+        return None if any(arg is None for arg in args) else rule(*args).astype(value.dtype)
+    is_iota = equation is not None and equation.name == "iota"
+    if equation and is_iota:
+        strides = tuple(int(a == equation.params["dimension"]) for a in range(len(value.shape)))
+        place = mapped(place, value.shape, strides)
+    elif value.data is None or isinstance(value.data, jax.core.Tracer):
+        return None
+    wanted, other = (place.lanes, place.rows) if along_lanes else (place.rows, place.lanes)
+    if varies(other) or not getattr(value.data, "is_fully_addressable", True):
+        return None
+    at = place.offset + offsets(wanted)
+    return at.astype(value.dtype) if is_iota else np.asarray(value.data).ravel()[at]

@@ -1,0 +1,221 @@
+"""Reads a value back, one equation at a time, as it lies over a GEMM's result.
+
+A `Term` is a value with an index. `unfold` says how it was computed from other terms, in one of
+four forms, so nothing that is built on it needs to know how the user laid an array out.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from coda_jax.fuse import layouts
+from coda_jax.fuse.flat import FLOATS, Equation, Value
+from coda_jax.fuse.index import (
+    Coordinates,
+    Index,
+    Shape,
+    UnprovenError,
+    along,
+    coordinates,
+    mapped,
+    varies,
+)
+from coda_jax.fuse.views import View
+
+
+class Term(NamedTuple):
+    value: Value
+    place: Index
+
+    @property
+    def number(self) -> float | None:
+        return None if self.value.number is None else float(self.value.number)
+
+    def view(self, shape: Shape) -> View:
+        return View.of(self.value.shape, self.place, shape)
+
+
+class Same(NamedTuple):
+    """The same numbers as `term`, up to a rounding: a view, a cast or a mark."""
+
+    term: Term
+
+
+class Map(NamedTuple):
+    """An elementwise function of `args`."""
+
+    name: str
+    args: tuple[Term, ...]
+
+
+class Join(NamedTuple):
+    """The lanes of `parts`, side by side."""
+
+    parts: tuple[Term, ...]
+    widths: Shape
+
+
+class Sum(NamedTuple):
+    """The sum over `width` lanes of the product of `factors`."""
+
+    factors: tuple[Term, ...]
+    width: int
+
+
+def operand(term: Term, number: int = 0, reduced: Shape = ()) -> Term:
+    """An operand of the term's equation. Its axes `reduced` become the lanes."""
+    equation = term.value.maker
+    assert equation is not None
+    strides, offset = layouts.layout(equation, equation.outputs.index(term.value), number)
+    value = equation.inputs[number]
+    place = mapped(term.place, term.value.shape, strides, offset)
+    if lanes := along(value.shape, reduced):
+        if varies(place.lanes):
+            raise UnprovenError("it sums across column groups")
+        place = place._replace(lanes=lanes)
+    return Term(value, place)
+
+
+def unfold(term: Term) -> Same | Map | Join | Sum:
+    """How `term` was computed. Raises `UnprovenError` if it was in none of these ways."""
+    equation = term.value.maker
+    if equation is None or 0 in term.value.shape:
+        raise UnprovenError("it is an input")
+    if rule := _RULES.get(equation.name):
+        return rule(term, equation)
+    if equation.name in layouts.MAPS and not is_cast(equation):
+        return Map(equation.name, tuple(operand(term, i) for i in range(len(equation.inputs))))
+    return Same(operand(term))
+
+
+def is_cast(equation: Equation) -> bool:
+    """Whether it converts between floats, or changes only a weak type."""
+    if equation.name != "convert_element_type":
+        return False
+    old, new = equation.inputs[0].dtype, equation.outputs[0].dtype
+    return old == new or (old in FLOATS and new in FLOATS)
+
+
+def widens(equation: Equation) -> bool:
+    """Whether it is a cast that loses nothing."""
+    old, new = equation.inputs[0].dtype, equation.outputs[0].dtype
+    return is_cast(equation) and (old == new or old.itemsize < new.itemsize)
+
+
+def moves(equation: Equation) -> bool:
+    """Whether it can be left out by reading its operand elsewhere."""
+    return equation.name in layouts.VIEWS or equation.name in layouts.JOINS
+
+
+def is_exact(equation: Equation) -> bool:
+    return moves(equation) or (equation.name == "convert_element_type" and widens(equation))
+
+
+def source(term: Term, passes: Callable[[Equation], bool] = lambda _: True) -> Term:
+    """The earliest term with the same numbers, behind those equations that `passes`."""
+    while (equation := term.value.maker) and term.value.number is None and passes(equation):
+        if equation.name in layouts.MAPS and not is_cast(equation):
+            break
+        try:
+            form = unfold(term)
+        except UnprovenError:
+            break
+        if not isinstance(form, Same):
+            break
+        term = form.term
+    return term
+
+
+def form_of(term: Term) -> Map | Join | Sum | None:
+    """How a term that is its own `source` was computed, or None."""
+    try:
+        form = None if term.value.number is not None else unfold(term)
+    except UnprovenError:
+        return None
+    assert not isinstance(form, Same)
+    return form
+
+
+def _reshape(term: Term, equation: Equation) -> Same:
+    layouts.layout(equation)
+    return Same(Term(equation.inputs[0], term.place))
+
+
+def _tile(term: Term, equation: Equation) -> Same:
+    (value,), (strides, _) = equation.inputs, layouts.layout(equation)
+    shape = tuple(itertools.chain(*zip(equation.params["reps"], value.shape, strict=True)))
+    spread = tuple(itertools.chain(*((0, stride) for stride in strides)))
+    return Same(Term(value, mapped(term.place, shape, spread)))
+
+
+def _pieces(
+    found: Coordinates, axis: int, edges: list[int], read: Callable[[int, Coordinates], Term]
+) -> Same | Join:
+    """Cuts the lanes where `axis` crosses `edges`. `read` gives the term of one piece."""
+    first, last = found.starts[axis], found.last(axis)
+    spans = list(enumerate(itertools.pairwise(edges)))
+    for i, (low, high) in spans:
+        if low <= first and last < high:
+            return Same(read(i, found))
+    if [move for move in found.moves if move.axis == axis] != list(found.lanes[:1]):
+        raise UnprovenError("it moves values between rows, or between columns of different heads")
+    (outer, *inner), parts, widths = found.lanes, [], []
+    for i, (low, high) in spans:
+        if inside := [at for at in range(first, last + 1, outer.step) if low <= at < high]:
+            starts = (*found.starts[:axis], inside[0], *found.starts[axis + 1 :])
+            lanes = (outer._replace(size=len(inside)), *inner)
+            parts.append(read(i, found._replace(starts=starts, lanes=lanes)))
+            widths.append(math.prod(move.size for move in lanes))
+    return Join(tuple(parts), tuple(widths))
+
+
+def _join(term: Term, equation: Equation) -> Same | Join:
+    def read(i: int, found: Coordinates) -> Term:
+        return Term(equation.inputs[i], found.at(*layouts.layout(equation, 0, i)))
+
+    return _pieces(coordinates(term.place, term.value.shape), *layouts.join_edges(equation), read)
+
+
+def _rev(term: Term, equation: Equation) -> Same | Join:
+    """Only the swap of two halves."""
+    axis, *others = equation.params["dimensions"]
+    if others or term.value.shape[axis] != 2:
+        raise UnprovenError("it reverses an axis")
+    strides = layouts.layout(equation).strides
+
+    def read(i: int, found: Coordinates) -> Term:
+        return Term(equation.inputs[0], found.at(strides, (1 - 2 * i) * strides[axis]))
+
+    return _pieces(coordinates(term.place, term.value.shape), axis, [0, 1, 2], read)
+
+
+def _reduce_sum(term: Term, equation: Equation) -> Same | Sum:
+    axes = tuple(sorted(equation.params["axes"]))
+    width = math.prod(equation.inputs[0].shape[axis] for axis in axes)
+    summed = operand(term, 0, axes)
+    return Same(summed) if width == 1 else Sum((summed,), width)
+
+
+def _dot(term: Term, equation: Equation) -> Map | Sum:
+    contracted = equation.params["dimension_numbers"][0]
+    factors = tuple(operand(term, side, tuple(contracted[side])) for side in (0, 1))
+    width = math.prod(equation.inputs[0].shape[axis] for axis in contracted[0])
+    return Sum(factors, width) if contracted[0] else Map("mul", factors)
+
+
+def _argmax(term: Term, equation: Equation) -> Map:
+    raise UnprovenError("`argmax` is not tile-local")
+
+
+_RULES: dict[str, Callable[[Term, Equation], Same | Map | Join | Sum]] = {
+    "argmax": _argmax,
+    "concatenate": _join,
+    "dot_general": _dot,
+    "reduce_sum": _reduce_sum,
+    "reshape": _reshape,
+    "rev": _rev,
+    "squeeze": _reshape,
+    "stack": _join,
+    "tile": _tile,
+}

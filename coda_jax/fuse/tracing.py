@@ -1,0 +1,109 @@
+"""Traces a call whose arguments and results are any trees, and may hold NNX objects with state."""
+
+import dataclasses
+import functools
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A traced call.
+
+    Attributes:
+      arrays: The jaxpr's inputs.
+      keys: For each of them, the keys on the way to it among the arguments.
+      finish: From the jaxpr's results to the function's. It also updates the NNX objects.
+    """
+
+    jaxpr: core.ClosedJaxpr
+    arrays: list[jax.Array]
+    keys: list[frozenset[str]]
+    finish: Callable[[Sequence[jax.Array]], Any]
+
+
+def _is_node(x: object) -> bool:
+    nnx = sys.modules.get("flax.nnx")  # Flax is slow to import, and has no objects until it is.
+    return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def _as_tree(f: Any) -> Any:
+    """`f` as a tree, with any object that it is bound to among the leaves."""
+    if isinstance(f, types.MethodType) and _is_node(f.__self__):
+        return jax.tree_util.Partial(f.__func__, f.__self__)
+    if type(f) is functools.partial:
+        return jax.tree_util.Partial(_call, _as_tree(f.func), *f.args, **f.keywords)
+    return f
+
+
+def _call(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return f(*args, **kwargs)
+
+
+class _Arrays:
+    """A tree with its JAX arrays taken out. `fill` puts others in their places."""
+
+    def __init__(self, tree: Any) -> None:
+        paths, self._tree = jax.tree.flatten_with_path(tree)
+        self._places = [i for i, (_, leaf) in enumerate(paths) if isinstance(leaf, jax.Array)]
+        self._others = [None if isinstance(leaf, jax.Array) else leaf for _, leaf in paths]
+        self.paths = [paths[i][0] for i in self._places]
+
+    def take(self, tree: Any) -> list[jax.Array]:
+        leaves = jax.tree.leaves(tree)
+        return [leaves[i] for i in self._places]
+
+    def fill(self, arrays: Sequence[jax.Array]) -> Any:
+        leaves = list(self._others)
+        for i, array in zip(self._places, arrays, strict=True):
+            leaves[i] = array
+        return jax.tree.unflatten(self._tree, leaves)
+
+
+def trace(f: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+    """Calls `f` on abstract arrays. All else among the arguments is passed as it is."""
+    given = (_as_tree(f), args, kwargs)
+    nodes = [leaf for leaf in jax.tree.leaves(given, is_leaf=_is_node) if _is_node(leaf)]
+    nnx = sys.modules.get("flax.nnx")
+    graph, state = nnx.split(nodes) if nnx and nodes else (None, None)
+    outside = jax.tree.map(lambda x: _NODE if _is_node(x) else x, given, is_leaf=_is_node)
+    inputs, outputs = _Arrays((outside, state)), list[_Arrays]()
+
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        outside, state = inputs.fill(arrays)
+        copies = nnx.merge(graph, state, copy=True) if nnx and nodes else []
+        remaining = iter(copies)
+        f, args, kwargs = jax.tree.map(lambda x: next(remaining) if x is _NODE else x, outside)
+        returned = f(*args, **kwargs), _changes(state, copies) if nodes else None
+        outputs.append(_Arrays(returned))
+        return outputs[0].take(returned)
+
+    def finish(arrays: Sequence[jax.Array]) -> Any:
+        result, changes = outputs[0].fill(arrays)
+        if nnx and changes:
+            nnx.update(nodes, changes)
+        return result
+
+    arrays = inputs.take((outside, state))
+    jaxpr = jax.make_jaxpr(run)(*arrays)
+    keys = [frozenset(jax.tree_util.keystr([key], simple=True) for key in p) for p in inputs.paths]
+    return Call(
+        jaxpr, arrays, [frozenset(k for k in one if not k.isdigit()) for one in keys], finish
+    )
+
+
+_NODE = object()
+
+
+def _changes(before: Any, nodes: list[Any]) -> Any:
+    """The part of the nodes' state that is new. The rest may belong to an outer trace."""
+    nnx = sys.modules["flax.nnx"]
+    old = {path: list(map(id, jax.tree.leaves(x))) for path, x in nnx.to_flat_state(before)}
+    now = nnx.to_flat_state(nnx.state(nodes))
+    changed = [(path, x) for path, x in now if list(map(id, jax.tree.leaves(x))) != old.get(path)]
+    return nnx.from_flat_state(changed) if changed else None
