@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from benchmarks import levels, processes, results
-from benchmarks.arguments import names, positive, widths
+from benchmarks.arguments import listed, names, positive, widths
 from benchmarks.settings import LEVELS, MODELS, PEERS, TINY, Settings, Sizes
 
 
@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", default="", help="only the cases whose level/name holds this regular expression")
     add(
         "--candidates",
-        type=lambda text: tuple(name.strip() for name in text.split(",")),
+        type=listed,
         default=(),
         help="only these and what they are checked against, whatever --peers and --precision say; "
         "'coda fp8,8b:torch' runs the second only in cases whose name holds 8b",
@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=default.seconds, help="of load in a candidate's turn")
     add("--rounds", type=positive, default=default.rounds, help="turns for each candidate")
     add("--profile", action=argparse.BooleanOptionalAction, help="default: layer, step and lora")
+    add("--profiled", type=listed, default=(), help="profiles only these, named as above")
     add("--implementation", choices=("mosaic", "xla"), help="default: the automatic choice")
     add("--jobs", type=positive, default=default.jobs, help="processes that compile at once")
     add("--autotune", action="store_true", help="XLA tunes our steps too, all in one process")

@@ -11,8 +11,8 @@ from benchmarks.settings import Settings
 def choose(cases: Sequence[Case], settings: Settings) -> list[Case]:
     """The cases that `settings.only` matches, with only the candidates that are to run."""
     matching = [case for case in cases if re.search(settings.only, case.key)]
-    for wish in settings.candidates if matching else ():
-        if not any(_names(wish, case, name) for case in matching for name in _offered(case)):
+    for wish in (*settings.candidates, *settings.profiled) if matching else ():
+        if not any(means(wish, case, name) for case in matching for name in _offered(case)):
             offered = dict.fromkeys(name for case in matching for name in _offered(case))
             raise ValueError(f"no case has the candidate {wish!r}; they have {', '.join(offered)}")
     narrowed = (_narrow(case, settings) for case in matching)
@@ -23,7 +23,7 @@ def _offered(case: Case) -> list[str]:
     return [*(candidate.name for candidate in case.candidates), *case.pytorch_peers]
 
 
-def _names(wish: str, case: Case, name: str) -> bool:
+def means(wish: str, case: Case, name: str) -> bool:
     """Whether `wish`, which is `name` or `part of a case's name:name`, means this candidate."""
     where, _, wished = wish.rpartition(":")
     return wished == name and where in case.key
@@ -32,7 +32,7 @@ def _names(wish: str, case: Case, name: str) -> bool:
 def _narrow(case: Case, settings: Settings) -> Case:
     def is_wanted(name: str, peer: str, precision: str | None) -> bool:
         if settings.candidates:
-            return any(_names(wish, case, name) for wish in settings.candidates)
+            return any(means(wish, case, name) for wish in settings.candidates)
         return peer in ("coda", "jax", *settings.peers) and precision in (None, settings.precision)
 
     wanted = [each for each in case.candidates if is_wanted(each.name, each.peer, each.precision)]

@@ -80,6 +80,7 @@ class Settings:
     seconds: float = 0.25
     rounds: int = 5
     profile: bool | None = None
+    profiled: tuple[str, ...] = ()
     torch_python: str = sys.executable
     precision: str | None = None
     candidates: tuple[str, ...] = ()

@@ -20,6 +20,7 @@ OPTIMIZER = optax.chain(
 )
 # Rounding errors grow through the layers, to several times those of one.
 TOLERANCE, FP8_TOLERANCE = 0.1, 0.5
+E5M2_TOLERANCE = 0.75  # For the FP8 peer, whose gradients have a bit less than ours.
 
 _BATCHES = 16
 

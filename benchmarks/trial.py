@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
 
-from benchmarks import breakdown, programs, results
+from benchmarks import breakdown, programs, results, selection
 from benchmarks.case import Case, Tree
 from benchmarks.failures import recording_failure
 from benchmarks.programs import Program, Shelf
@@ -107,12 +107,14 @@ class Trial:
         interleave(bursts, self.entries, self._settings.seconds, self._settings.rounds)
 
     def profile(self) -> None:
-        """Adds a breakdown by kernel for us and for plain JAX."""
+        """Adds a breakdown by kernel for the candidates named, or else for us and plain JAX."""
+        wishes = self._settings.profiled
         seconds = timing.settling_seconds(self._settings.seconds) / 2
         for name in self._alive():
             entry = self.entries[name]
             failure: Entry = {}
-            if entry["peer"] not in ("coda", "jax", "jax-fp8"):
+            is_named = any(selection.means(wish, self.case, name) for wish in wishes)
+            if not (is_named if wishes else entry["peer"] in ("coda", "jax", "jax-fp8")):
                 continue
             with self._attempt(name, failure):
                 calls = max(1, math.ceil(1e3 * seconds / entry["ms"]))

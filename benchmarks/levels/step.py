@@ -45,8 +45,8 @@ def _case(model: str, settings: Settings) -> Case:
         peer: str, variant: str, loss: Callable[..., jax.Array], **options: Any
     ) -> Candidate:
         tolerance = steps.FP8_TOLERANCE if options.get("precision") else None
-        options = {"autotunes": peer != "coda" or settings.autotune} | options
-        return Candidate(peer, steps.train_step(loss), variant, tolerance=tolerance, **options)
+        defaults = {"autotunes": peer != "coda" or settings.autotune, "tolerance": tolerance}
+        return Candidate(peer, steps.train_step(loss), variant, **defaults | options)
 
     def llama(chunk: int | None = None, **options: Any) -> Callable[..., jax.Array]:
         def loss(params: Tree, *batch: jax.Array) -> jax.Array:
@@ -63,6 +63,7 @@ def _case(model: str, settings: Settings) -> Case:
         return functools.partial(plain, project=project)
 
     in_fp8: dict[str, Any] = {"precision": "fp8"}
+    fp8_peer = in_fp8 | joined | {"tolerance": steps.E5M2_TOLERANCE}
     candidates = [
         candidate("coda", "", llama(), **separate),
         candidate("coda", "lean", llama(sizes.chunk, recompute_swiglu=True), **separate),
@@ -72,8 +73,8 @@ def _case(model: str, settings: Settings) -> Case:
         *plain_jax(steps.train_step(plain), **joined),
         # XLA's autotuner times short bursts, and its picks can lose under sustained load.
         candidate("jax", "untuned", plain, autotunes=False, **joined),
-        candidate("jax-fp8", "", plain_fp8(True), **in_fp8, **joined),
-        candidate("jax-fp8", "free layouts", plain_fp8(False), **in_fp8, **joined),
+        candidate("jax-fp8", "", plain_fp8(True), **fp8_peer),
+        candidate("jax-fp8", "free layouts", plain_fp8(False), **fp8_peer),
     ]
     is_llama = config.model_type == "llama"
     return Case(
