@@ -49,7 +49,7 @@ def _splitter() -> Callable[[core.Jaxpr, tuple[bool, ...]], _Split | None]:
     @functools.cache
     def split(jaxpr: core.Jaxpr, are_fixed: tuple[bool, ...]) -> _Split | None:
         inputs = [var for var, is_fixed in zip(jaxpr.invars, are_fixed, strict=True) if is_fixed]
-        fixed, before, after, made = set(inputs), [], [], []
+        fixed, before, after, made = {*jaxpr.constvars, *inputs}, [], [], []
         for eqn in jaxpr.eqns:
             flags = tuple(isinstance(a, core.Literal) or a in fixed for a in eqn.invars)
             if all(flags) and not eqn.effects:
@@ -66,17 +66,19 @@ def _splitter() -> Callable[[core.Jaxpr, tuple[bool, ...]], _Split | None]:
             after.append(eqn)
         if not made:
             return None
-        early = core.Jaxpr([], inputs, made, before, frozenset(), _INFO)
+        build = functools.partial(
+            core.Jaxpr, jaxpr.constvars, debug_info=_INFO, consts=jaxpr.consts
+        )
+        early = build(inputs, made, before)
         early, _ = partial_eval.dce_jaxpr(early, [True] * len(made), instantiate=True)
-        invars = [*jaxpr.invars, *made]
-        return _Split(early, core.Jaxpr([], invars, jaxpr.outvars, after, jaxpr.effects, _INFO))
+        return _Split(early, build([*jaxpr.invars, *made], jaxpr.outvars, after, jaxpr.effects))
 
     return split
 
 
 def _is_open_call(eqn: core.JaxprEqn) -> bool:
     """Whether it is a `jit` or a `checkpoint` that can take more arguments."""
-    if eqn.primitive.name not in ("jit", "remat2") or eqn.params["jaxpr"].constvars:
+    if eqn.primitive.name not in ("jit", "remat2"):
         return False
     placements = (*eqn.params.get("in_shardings", ()), *eqn.params.get("donated_invars", ()))
     return not any(isinstance(x, jax.sharding.Sharding) or x is True for x in placements)
