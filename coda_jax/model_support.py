@@ -3,6 +3,13 @@
 from coda_jax._jax_private import cudnn_attention
 from coda_jax.runtime.hoisting import hoist_weights
 from coda_jax.runtime.modes import reverse_mode_only
-from coda_jax.runtime.sharding import over_rows, vary_together
+from coda_jax.runtime.sharding import over_rows, vary_together, whole
 
-__all__ = ["cudnn_attention", "hoist_weights", "over_rows", "reverse_mode_only", "vary_together"]
+__all__ = [
+    "cudnn_attention",
+    "hoist_weights",
+    "over_rows",
+    "reverse_mode_only",
+    "vary_together",
+    "whole",
+]

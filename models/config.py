@@ -1,14 +1,17 @@
 """The shape of a model, under Hugging Face's field names."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from coda_jax.models import checks
+from coda_jax.models.families import FAMILIES, FULL, SLIDING
 from coda_jax.models.layers.rope import RopeScaling
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+# The fields that only some families have.
+OPTIONAL_FIELDS = frozenset(name for family in FAMILIES.values() for name in family.settings)
 
 # The default of a field that is an integer once the config exists.
 _DERIVED = cast(int, None)
@@ -16,7 +19,9 @@ _DERIVED = cast(int, None)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LlamaConfig:
-    """A Llama, Mistral, Qwen2 or Qwen3 architecture. It is immutable and hashable.
+    """An architecture of one of the supported families. It is immutable and hashable.
+
+    A field that the family lacks must keep its default, and one that is None takes the family's.
 
     Attributes:
         vocab_size: The number of tokens.
@@ -26,18 +31,28 @@ class LlamaConfig:
         num_attention_heads: The number of query heads.
         num_key_value_heads: The number of key and value heads; by default one per query head.
         head_dim: The size of a head; by default `hidden_size / num_attention_heads`.
-        model_type: "qwen2" adds biases to Q, K and V, and "qwen3" normalises each head of Q and K.
-            "llama" and "mistral" compute the same.
+        model_type: The family: "llama", "mistral", "qwen2", "qwen3", "gemma3_text", "olmo2",
+            "olmo3", "phi3", "smollm3" or "granite".
         attention_bias: Whether Q, K, V and the output projection have biases.
         sliding_window: How many tokens each one attends to, itself included; None for all.
         rms_norm_eps: What every norm adds to the mean square.
         rope_theta: The base of the rotary frequencies.
-        rope_scaling: Hugging Face's dictionary, of type "linear", "llama3" or "yarn".
+        rope_scaling: Hugging Face's dictionary, of type "linear", "llama3", "yarn" or "longrope".
         max_position_embeddings: The context that the model is meant for. It is no limit: it is
             exported, and is the default of `original_max_position_embeddings` in `rope_scaling`.
         tie_word_embeddings: Whether the head uses the embedding table.
         initializer_range: The standard deviation of new weights.
         bos_token_id, eos_token_id, pad_token_id: Kept for tokenising and for export.
+        layer_types: Whether each layer has the window, "sliding_attention", or "full_attention".
+            A short list repeats. With None, every layer has it.
+        no_rope_layers: 1 for each layer with RoPE and 0 for each without. A short list repeats.
+        rope_local_base_freq: `rope_theta` for the layers with a window, which are then not scaled.
+        partial_rotary_factor: The share of each head that RoPE turns.
+        query_pre_attn_scalar: Scores are divided by its root, in place of that of `head_dim`.
+        attention_multiplier: The factor on scores, in place of `head_dim ** -0.5`.
+        embedding_multiplier: The factor on embeddings.
+        residual_multiplier: The factor on what each sublayer adds to the stream.
+        logits_scaling: What the logits are divided by.
     """
 
     vocab_size: int
@@ -59,27 +74,65 @@ class LlamaConfig:
     bos_token_id: int | None = None
     eos_token_id: int | tuple[int, ...] | None = None
     pad_token_id: int | None = None
+    layer_types: tuple[str, ...] | None = None
+    no_rope_layers: tuple[int, ...] | None = None
+    rope_local_base_freq: float | None = None
+    partial_rotary_factor: float = 1.0
+    query_pre_attn_scalar: float | None = None
+    attention_multiplier: float | None = None
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: float = 1.0
 
     def __post_init__(self) -> None:
+        self._resolve_family()
         sizes = "vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"
         self._check(checks.positive_integer, *sizes, "num_hidden_layers", "num_attention_heads")
         self._check(checks.positive_number, "rms_norm_eps", "rope_theta", "initializer_range")
         self._check(checks.boolean, "attention_bias", "tie_word_embeddings")
         self._check(_token_ids, "bos_token_id", "eos_token_id", "pad_token_id")
-        if self.sliding_window is not None:
-            self._check(checks.positive_integer, "sliding_window")
-        if self.rope_scaling is not None:
-            scaling = RopeScaling.parse(self.rope_scaling, self.max_position_embeddings)
-            object.__setattr__(self, "rope_scaling", scaling)
+        factors = "embedding_multiplier", "residual_multiplier", "logits_scaling"
+        self._check(checks.positive_number, *factors, "partial_rotary_factor")
+        scales = "rope_local_base_freq", "query_pre_attn_scalar", "attention_multiplier"
+        self._check_if_set(checks.positive_number, *scales)
+        self._check_if_set(checks.positive_integer, "sliding_window")
+        self._check_if_set(functools.partial(_pattern, (SLIDING, FULL)), "layer_types")
+        self._check_if_set(functools.partial(_pattern, (1, 0)), "no_rope_layers")
         self._resolve_heads()
-        if self.model_type not in MODEL_TYPES:
-            raise ValueError(f"model_type must be one of {MODEL_TYPES}, got {self.model_type!r}")
-        if self.attention_bias and self.model_type in ("mistral", "qwen2"):
-            raise ValueError(f"attention_bias is not a setting of model_type {self.model_type!r}")
+        self._resolve_rope()
 
-    def _check(self, check: Callable[[str, Any], Any], *names: str) -> None:
+    def _check(self, check: Callable[[str, object], object], *names: str) -> None:
         for name in names:
             object.__setattr__(self, name, check(name, getattr(self, name)))
+
+    def _check_if_set(self, check: Callable[[str, object], object], *names: str) -> None:
+        self._check(check, *(name for name in names if getattr(self, name) is not None))
+
+    def _resolve_family(self) -> None:
+        if self.model_type not in tuple(FAMILIES):
+            raise ValueError(
+                f"model_type must be one of {tuple(FAMILIES)}, got {self.model_type!r}"
+            )
+        settings = FAMILIES[self.model_type].settings
+        for name in sorted(OPTIONAL_FIELDS):
+            value, default = getattr(self, name), getattr(LlamaConfig, name)
+            if value is None:
+                object.__setattr__(self, name, settings.get(name, default))
+            elif name not in settings and value != default:
+                raise ValueError(
+                    f"{name} is not a setting of model_type {self.model_type!r}, got {value!r}"
+                )
+
+    def _resolve_rope(self) -> None:
+        turned = int(self.head_dim * self.partial_rotary_factor)
+        if turned % 2 or not 0 < turned <= self.head_dim:
+            raise ValueError(
+                f"partial_rotary_factor must give an even number of a head's {self.head_dim} "
+                f"columns, and {self.partial_rotary_factor} gives {turned}"
+            )
+        if self.rope_scaling is not None:
+            scaling = RopeScaling.parse(self.rope_scaling, self.max_position_embeddings, turned)
+            object.__setattr__(self, "rope_scaling", scaling)
 
     def _resolve_heads(self) -> None:
         heads = self.num_attention_heads
@@ -100,6 +153,12 @@ class LlamaConfig:
             )
         if self.head_dim % 2:
             raise ValueError(f"head_dim must be even, as RoPE turns pairs, got {self.head_dim}")
+
+
+def _pattern[T](choices: tuple[T, ...], name: str, value: object) -> tuple[T, ...]:
+    if not isinstance(value, list | tuple) or not value or any(v not in choices for v in value):
+        raise ValueError(f"{name} must be a list of {' and '.join(map(repr, choices))}: {value!r}")
+    return tuple(choices[choices.index(entry)] for entry in value)
 
 
 def _token_ids(name: str, value: Any) -> int | tuple[int, ...] | None:

@@ -1,8 +1,9 @@
 """The language model: an embedding, a stack of blocks, a norm and a head."""
 
+import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import jax
@@ -13,19 +14,28 @@ from jax.typing import ArrayLike, DTypeLike
 import coda_jax as coda
 from coda_jax import Implementation, Precision
 from coda_jax.model_support import over_rows
-from coda_jax.models import checks, layers
+from coda_jax.models import checks, freezing, layers
+from coda_jax.models.architecture import embedding_scale, family_of
 from coda_jax.models.config import LlamaConfig
-from coda_jax.models.hf import checkpoint, hub
+from coda_jax.models.hf import adapter, checkpoint, hub, loading, saving
+from coda_jax.models.hf.tensors import Placer
 from coda_jax.models.labels import IGNORED, PADDING, counted
-from coda_jax.models.layers import Norm, Projection
-from coda_jax.models.layers.attention import pad_to
+from coda_jax.models.layers import LoRA, Norm, Params, Projection, attention
 from coda_jax.models.layers.block import LlamaBlock
-from coda_jax.models.layers.context import Context
-from coda_jax.models.layers.embedding import look_up
+from coda_jax.models.layers.context import Layout
+from coda_jax.models.layers.embedding import embed
+from coda_jax.models.layers.sublayers import Weight, adapted, gain
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """The checkpoint that a model was read from. Models that differ only in it share a trace."""
+
+    name: str | None = dataclasses.field(default=None, compare=False)
 
 
 class Llama(nnx.Module):
-    """A causal language model of the Llama, Mistral, Qwen2 or Qwen3 family.
+    """A causal language model: a Llama, or one of the relatives that `LlamaConfig` describes.
 
     Args:
         config: The architecture.
@@ -57,11 +67,13 @@ class Llama(nnx.Module):
         self.dtype = checks.float_dtype("dtype", dtype)
         self.implementation = implementation
         self.remat = checks.boolean("remat", remat)
-        param_dtype = checks.float_dtype("param_dtype", param_dtype)
+        self.param_dtype = checks.float_dtype("param_dtype", param_dtype)
+        self.lora: LoRA | None = None
+        self._source = _Source()
 
         def table() -> Projection:
             sizes, stddev = (config.hidden_size, config.vocab_size), config.initializer_range
-            return Projection(*sizes, stddev=stddev, dtype=param_dtype, rngs=rngs)
+            return Projection.draw(*sizes, stddev=stddev, dtype=self.param_dtype, rngs=rngs)
 
         block = functools.partial(
             LlamaBlock,
@@ -70,10 +82,11 @@ class Llama(nnx.Module):
             implementation=implementation,
             precision=precision,
             recompute_swiglu=recompute_swiglu,
+            rngs=rngs,
         )
         self.embed_tokens = table()
-        self.layers = nnx.List([block(config, rngs=rngs) for _ in range(config.num_hidden_layers)])
-        self.norm = Norm(config.hidden_size, param_dtype)
+        self.layers = nnx.List([block(config, layer=i) for i in range(config.num_hidden_layers)])
+        self.norm = Norm(config.hidden_size, self.param_dtype, family_of(config).gain_offset)
         if not config.tie_word_embeddings:
             self.lm_head = table()
 
@@ -103,9 +116,12 @@ class Llama(nnx.Module):
             segment_ids: Integers of shape [batch, length]. Each run of equal ids is a document,
                 and attention stays within it. Id 0 marks padding. By default a row is one document.
             max_documents: A static bound on the runs in a row of `segment_ids`, padding included.
-                With it cuDNN needs no [length, length] mask. A row that exceeds it gives NaN.
+                A small one spares cuDNN a [length, length] mask. A row that exceeds it gives NaN.
         """
-        x = self._features(tokens, positions, segment_ids, max_documents)
+        stream, norm = self._stream(tokens, positions, segment_ids, max_documents), self._norm()
+        # A pass of its own, since `linear` would fold the gain into a copy of the whole table.
+        with jax.named_scope("final_norm"):
+            x = over_rows(functools.partial(_rms_norm, norm.eps), (stream.value,), (norm.weight,))
         return coda.linear(x, self._head(), transposed=True, implementation=self.implementation)
 
     def loss(
@@ -128,8 +144,8 @@ class Llama(nnx.Module):
             reduction: "mean" over the labels that count, "sum", or "none" for each token's loss.
             **head_options: Passed to `coda_jax.linear_cross_entropy`, such as `chunk_size`.
         """
-        x = self._features(tokens, positions, segment_ids, max_documents)
-        labels = checks.integers("labels", labels, x.shape[:2])
+        x = self._stream(tokens, positions, segment_ids, max_documents)
+        labels = checks.integers("labels", labels, x.value.shape[:2])
         if segment_ids is not None:
             ignored = head_options.get("ignore_index", IGNORED)
             labels = jnp.where(counted(labels, jnp.asarray(segment_ids), ignored), labels, ignored)
@@ -137,6 +153,7 @@ class Llama(nnx.Module):
             x,
             self._head(),
             labels,
+            norm=self._norm(),
             reduction=reduction,
             transposed=True,
             implementation=self.implementation,
@@ -154,86 +171,137 @@ class Llama(nnx.Module):
         precision: Precision | None = None,
         remat: bool = False,
         recompute_swiglu: bool = False,
-        sharding: Callable[[jax.ShapeDtypeStruct], jax.sharding.Sharding] | None = None,
+        sharding: Placer | None = None,
     ) -> Self:
         """Reads a Hugging Face checkpoint, one tensor at a time. Needs the extra `hf`.
 
         Args:
             folder_or_hub_id: A folder with `config.json` and safetensors, or a model on the hub.
+                If it holds a PEFT adapter, the result is the base as `load_adapter` leaves it.
             dtype, param_dtype, implementation, precision, remat, recompute_swiglu: As for the
                 constructor.
             sharding: Says where each tensor goes, given its shape and dtype.
         """
-        folder = hub.resolve(folder_or_hub_id)
-        build = functools.partial(
-            cls,
-            checkpoint.read_config(folder),
-            dtype=dtype,
-            param_dtype=param_dtype,
-            implementation=implementation,
-            precision=precision,
-            remat=remat,
-            recompute_swiglu=recompute_swiglu,
-        )
-        model = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
-        nnx.update(model, checkpoint.read_parameters(folder, layers.parameters(model), sharding))
+        found = loading.locate(folder_or_hub_id)
+        config = checkpoint.read_config(found.base)
+
+        def build() -> Self:
+            model = cls(
+                config,
+                dtype=dtype,
+                param_dtype=param_dtype,
+                implementation=implementation,
+                remat=remat,
+                recompute_swiglu=recompute_swiglu,
+                rngs=nnx.Rngs(0),
+            )
+            model.precision = precision
+            return model if found.adapter is None else freezing.freeze(model)
+
+        model = nnx.eval_shape(build)
+        model._source = _Source(found.base_name)
+        loading.read_base(model, found.base, sharding)
+        if found.adapter and found.adapter_config:
+            adapter.apply(model, found.adapter, found.adapter_config, sharding)
         return model
 
     def save_pretrained(
-        self, folder: str | os.PathLike[str], dtype: DTypeLike | None = None
+        self,
+        folder: str | os.PathLike[str],
+        dtype: DTypeLike | None = None,
+        base: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Writes a checkpoint that `transformers` loads. Needs the extra `hf`.
+        """Writes a checkpoint that `transformers` loads, with any adapters merged into it.
 
-        In a run of several processes all must call it, and the first one writes.
+        It needs the extra `hf`. In a run of several processes all must call it, and the first one
+        writes.
+
+        Args:
+            folder: Where to write. A checkpoint that it holds is replaced.
+            dtype: The dtype of the weights in the files; by default `param_dtype`.
+            base: A checkpoint to take the frozen weights from, since the model holds them rounded.
         """
         dtype = None if dtype is None else checks.float_dtype("dtype", dtype)
-        checkpoint.write(folder, self.config, layers.parameters(self), dtype)
+        saving.write(self, Path(folder).expanduser(), dtype, hub.resolve(base) if base else None)
 
-    def _head(self) -> jax.Array:
-        holder = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
-        return holder.weight.get_value()
+    def save_adapter(
+        self, folder: str | os.PathLike[str], base: str | os.PathLike[str] | None = None
+    ) -> None:
+        """Writes the adapters, and any other trained parameters, as a folder that PEFT loads.
 
-    def _features(
+        It needs the extra `hf`. In a run of several processes all must call it.
+
+        Args:
+            folder: Where to write. An adapter that it holds is replaced.
+            base: The folder or hub id to record as the base; by default the one that was read.
+        """
+        adapter.write(self, Path(folder).expanduser(), os.fspath(base) if base else None)
+
+    def _head(self) -> Weight:
+        """The head's weight, [vocab_size, hidden_size]."""
+        own = _arrays(self.lm_head) if hasattr(self, "lm_head") else {}
+        weight = (_arrays(self.embed_tokens) if self.config.tie_word_embeddings else own)["weight"]
+        return weight if self.lora is None else adapted(weight, own, self.lora.scale)
+
+    def _norm(self) -> coda.RMSNorm:
+        """The final norm. Dividing its gain divides the logits."""
+        weight = gain(self.config, _arrays(self.norm)["weight"])
+        if (divisor := self.config.logits_scaling) != 1:
+            weight = weight.astype(jnp.float32) / divisor
+        return coda.RMSNorm(weight, self.config.rms_norm_eps)
+
+    def _stream(
         self,
         tokens: ArrayLike,
         positions: ArrayLike | None,
         segment_ids: ArrayLike | None,
         max_documents: int | None,
-    ) -> jax.Array:
-        """The input of the head."""
+    ) -> coda.Stream:
+        """The result of the last block."""
         tokens = checks.integers("tokens", tokens)
         if tokens.ndim != 2 or not tokens.size:
             raise ValueError(
                 f"tokens must have shape [batch, length] and not be empty, got {tokens.shape}"
             )
-        context = Context.prepare(
-            self.config,
-            self.dtype,
-            self.implementation,
-            tokens.shape,
-            positions,
-            segment_ids,
-            max_documents,
-            pad=True,
-        )
+        config, length = self.config, tokens.shape[1]
+        layout = Layout.of(tokens.shape, positions, segment_ids, max_documents)
+        backend = attention.choose_backend(self.implementation, self.dtype, config.head_dim)
+        # Padding the tokens spares each layer from padding its own activations.
+        padded = attention.padded_length(length, backend, segment_ids is not None)
+        kinds = [block._kind for block in self.layers]
+        contexts = layout.contexts(kinds, backend, self.dtype, padded)
         if segment_ids is not None:
             tokens = jnp.where(jnp.asarray(segment_ids) == PADDING, 0, tokens)
         with jax.named_scope("embedding"):
-            # Cast first, so that a sharded table is gathered in the narrow dtype.
-            table = jnp.asarray(self.embed_tokens.weight.get_value(), self.dtype)
-            padded = pad_to(context.rope_table.shape[1], tokens)
-            embed = functools.partial(look_up, any_derivative=self.implementation == "autodiff")
-            x = coda.Stream(over_rows(embed, (padded,), (table,)))
-        for block in self.layers:
+            x = coda.Stream(layout.flag_overflow(self._embed(attention.pad_to(padded, tokens))))
+        for block, context in zip(self.layers, contexts, strict=True):
             x = block._apply(x, context, self.remat)
-        with jax.named_scope("final_norm"):
-            norm = functools.partial(_rms_norm, eps=self.config.rms_norm_eps)
-            return over_rows(
-                norm, (x.value[:, : tokens.shape[1]],), (self.norm.weight.get_value(),)
-            )
+        return x if padded == length else coda.Stream(x.value[:, :length])
+
+    def _embed(self, tokens: jax.Array) -> jax.Array:
+        params = _arrays(self.embed_tokens)
+        x = embed(
+            tokens,
+            # Cast first, so that a sharded table is gathered in the narrow dtype.
+            jnp.asarray(params["weight"], self.dtype),
+            params,
+            lora_scale=1.0 if self.lora is None else self.lora.scale,
+            any_derivative=self.implementation == "autodiff",
+        )
+        return x if (scale := embedding_scale(self.config)) == 1 else scale * x
 
 
-def _rms_norm(x: jax.Array, weight: jax.Array, *, eps: float) -> jax.Array:
+def _arrays(holder: nnx.Module) -> Params:
+    """A holder's parameters. Those that are frozen have no gradient."""
+    return {
+        name: jax.lax.stop_gradient(slot.array())
+        if isinstance(slot.variable, layers.FrozenParam)
+        else slot.array()
+        for name, slot in layers.slots(holder).items()
+    }
+
+
+def _rms_norm(eps: float, x: jax.Array, weight: jax.Array) -> jax.Array:
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
     return (wide * scale * weight.astype(wide.dtype)[None, None]).astype(x.dtype)

@@ -1,21 +1,28 @@
-"""A Llama in plain `jax.numpy`: the reference for tests and the baseline for benchmarks.
+"""The models in plain `jax.numpy`: the reference for tests and the baseline for benchmarks.
 
 It uses none of the fused ops, and is written to be fast under XLA: one GEMM for Q, K and V, one
 for gate and up, cuDNN attention where that can run, and Optax's cross-entropy. It takes the
-parameters of `Llama`, `nnx.to_pure_dict(nnx.state(model))`, or `fuse` of them.
+parameters of `Llama`, `nnx.to_pure_dict(nnx.state(model))`, or `fuse` of them. Adapters among them
+are applied as two narrow GEMMs, times `lora_scale`.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.scipy.linalg import block_diag
 from jax.typing import DTypeLike
 
+from coda_jax.models import architecture
 from coda_jax.models.config import LlamaConfig
-from coda_jax.models.layers import rope
+from coda_jax.models.layers import Params, rope
 
-type Params = dict[Any, Any]
+type Project = Callable[[jax.Array, Params], jax.Array]
+"""Applies a projection's "weight", [outputs, inputs], and its "bias" if it has one."""
+
+_QKV, _GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+_ACTIVATIONS = {"silu": jax.nn.silu, "gelu_pytorch_tanh": jax.nn.gelu}
 
 
 def fuse(params: Params) -> Params:
@@ -24,18 +31,28 @@ def fuse(params: Params) -> Params:
 
 
 def fuse_block(params: Params) -> Params:
-    """`fuse` for the parameters of one block."""
-    if "qkv_proj" in params["self_attn"]:
-        return params
+    """`fuse` for the parameters of one block. Adapters stay where they are."""
 
-    def join(group: Params, name: str, parts: tuple[str, ...]) -> Params:
-        joined = jax.tree.map(lambda *a: jnp.concatenate(a), *(group[part] for part in parts))
-        return {name: joined} | {key: value for key, value in group.items() if key not in parts}
+    def join(group: Params, name: str, parts: Sequence[str]) -> Params:
+        if "weight" in group.get(name, {}):
+            return group
+        keys = group[parts[0]].keys() & {"weight", "bias"}
+        joined = {key: jnp.concatenate([group[part][key] for part in parts]) for key in keys}
+        rest = {part: {k: a for k, a in group[part].items() if k not in keys} for part in parts}
+        group = group | rest | {name: group.get(name, {}) | joined}
+        return {key: value for key, value in group.items() if value}
 
     return params | {
-        "self_attn": join(params["self_attn"], "qkv_proj", ("q_proj", "k_proj", "v_proj")),
-        "mlp": join(params["mlp"], "gate_up_proj", ("gate_proj", "up_proj")),
+        "self_attn": join(params["self_attn"], "qkv_proj", _QKV),
+        "mlp": join(params["mlp"], "gate_up_proj", _GATE_UP),
     }
+
+
+def _linear(x: jax.Array, params: Params) -> jax.Array:
+    y = _times(x, params["weight"])
+    if "bias" in params:
+        y += jnp.broadcast_to(params["bias"].astype(x.dtype), y.shape)
+    return y
 
 
 def block(
@@ -44,12 +61,31 @@ def block(
     x: jax.Array,
     positions: jax.Array | None = None,
     segment_ids: jax.Array | None = None,
+    *,
+    layer: int = 0,
+    lora_scale: float = 1.0,
+    project: Project = _linear,
 ) -> jax.Array:
-    """One layer on `x` of shape [batch, length, hidden_size], computed in the dtype of `x`."""
+    """The layer of index `layer` on `x`, [batch, length, hidden_size], in the dtype of `x`."""
+    family, kind = architecture.family_of(config), architecture.layer_kind(config, layer)
     params = fuse_block(params)
-    attn, mlp, eps = params["self_attn"], params["mlp"], config.rms_norm_eps
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    attn, mlp = params["self_attn"], params["mlp"]
     batch, length, _ = x.shape
+
+    def norm(x: jax.Array, name: str | None, group: Params = params) -> jax.Array:
+        return x if name is None else _rms_norm(config, x, group[name])
+
+    def linear(x: jax.Array, group: Params, name: str, **parts: int) -> jax.Array:
+        pair = _joined_pair(group, name, parts) if parts else group[name]
+        return _add_adapter(project(x, group[name]), x, pair, lora_scale)
+
+    def add(x: jax.Array, y: jax.Array, norm_name: str | None) -> jax.Array:
+        return x + _scaled(norm(y, norm_name), config.residual_multiplier)
+
+    def qk_norm(x: jax.Array, name: str) -> jax.Array:
+        if family.qk_norm == "projection":
+            return norm(x.reshape(batch, length, -1), name, attn).reshape(x.shape)
+        return norm(x, name if family.qk_norm else None, attn)
 
     # A token's document is told by where it starts.
     index = jnp.arange(length)[None]
@@ -60,18 +96,22 @@ def block(
     if positions is None:
         positions = index if start is None else index - start
 
-    qkv = _linear(_rms_norm(x, params["input_layernorm"], eps), attn["qkv_proj"])
-    qkv = qkv.reshape(batch, length, -1, config.head_dim)
-    q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=2)
-    if "q_norm" in attn:
-        q, k = _rms_norm(q, attn["q_norm"], eps), _rms_norm(k, attn["k_norm"], eps)
-    q, k = _rotate(config, q, positions), _rotate(config, k, positions)
-    attended = _attention(q, k, v, start, config.sliding_window)
-    x = x + _linear(attended.reshape(batch, length, -1), attn["o_proj"])
+    heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+    widths = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
+    qkv = linear(norm(x, family.attention_norms.before), attn, "qkv_proj", **widths)
+    q, k, v = jnp.split(qkv.reshape(batch, length, -1, size), [heads, heads + kv_heads], axis=2)
+    q, k = qk_norm(q, "q_norm"), qk_norm(k, "k_norm")
+    if kind.rope is not None:
+        q, k = (_rotate(kind.rope, a, positions, start) for a in (q, k))
+    attended = _attention(q, k, v, start, kind.window, architecture.attention_scale(config))
+    projected = linear(attended.reshape(batch, length, -1), attn, "o_proj")
+    x = add(x, projected, family.attention_norms.after)
 
-    gate_up = _linear(_rms_norm(x, params["post_attention_layernorm"], eps), mlp["gate_up_proj"])
+    widths = dict.fromkeys(_GATE_UP, config.intermediate_size)
+    gate_up = linear(norm(x, family.mlp_norms.before), mlp, "gate_up_proj", **widths)
     gate, up = jnp.split(gate_up, 2, axis=-1)
-    return x + _linear(jax.nn.silu(gate) * up, mlp["down_proj"])
+    hidden = _ACTIVATIONS[family.activation](gate) * up
+    return add(x, linear(hidden, mlp, "down_proj"), family.mlp_norms.after)
 
 
 def logits(
@@ -82,13 +122,23 @@ def logits(
     positions: jax.Array | None = None,
     segment_ids: jax.Array | None = None,
     dtype: DTypeLike = jnp.float32,
+    lora_scale: float = 1.0,
+    project: Project = _linear,
 ) -> jax.Array:
     """The logits for `tokens` of shape [batch, length], computed in `dtype`."""
-    x = jnp.asarray(params["embed_tokens"]["weight"])[tokens].astype(dtype)
+    embedding = params["embed_tokens"]
+    x = jnp.asarray(embedding["weight"])[tokens]
+    if "lora_embedding_A" in embedding:
+        narrow = jnp.asarray(embedding["lora_embedding_A"]).T[tokens]
+        x = x + lora_scale * _times(narrow, embedding["lora_embedding_B"])
+    x = _scaled(x.astype(dtype), architecture.embedding_scale(config))
     for i in range(config.num_hidden_layers):
-        x = block(config, params["layers"][i], x, positions, segment_ids)
-    head = params["embed_tokens" if config.tie_word_embeddings else "lm_head"]
-    return _linear(_rms_norm(x, params["norm"], config.rms_norm_eps), head)
+        inputs = params["layers"][i], x, positions, segment_ids
+        x = block(config, *inputs, layer=i, lora_scale=lora_scale, project=project)
+    x = _rms_norm(config, x, params["norm"])
+    z = _linear(x, embedding if config.tie_word_embeddings else params["lm_head"])
+    z = _add_adapter(z, x, params.get("lm_head", {}), lora_scale)
+    return _scaled(z, 1 / config.logits_scaling)
 
 
 def loss(
@@ -101,12 +151,23 @@ def loss(
     segment_ids: jax.Array | None = None,
     dtype: DTypeLike = jnp.float32,
     reduction: str = "mean",
+    lora_scale: float = 1.0,
+    project: Project = _linear,
 ) -> jax.Array:
     """Cross-entropy against `labels`, leaving out labels of -100 and tokens of segment 0."""
     counted = labels != -100
     if segment_ids is not None:
         counted &= segment_ids != 0
-    z = logits(config, params, tokens, positions=positions, segment_ids=segment_ids, dtype=dtype)
+    z = logits(
+        config,
+        params,
+        tokens,
+        positions=positions,
+        segment_ids=segment_ids,
+        dtype=dtype,
+        lora_scale=lora_scale,
+        project=project,
+    )
     targets = jnp.where(counted, labels, 0)
     losses = optax.softmax_cross_entropy_with_integer_labels(_widen(z), targets)
     losses = jnp.where(counted, losses, 0)
@@ -124,30 +185,66 @@ def _widen(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def _linear(x: jax.Array, params: Params) -> jax.Array:
-    y = jnp.einsum("...i,oi->...o", x, params["weight"].astype(x.dtype))
-    if "bias" in params:
-        y += jnp.broadcast_to(params["bias"].astype(x.dtype), y.shape)
-    return y
+def _scaled(x: jax.Array, factor: float) -> jax.Array:
+    return x if factor == 1 else factor * x
 
 
-def _rms_norm(x: jax.Array, params: Params, eps: float) -> jax.Array:
-    wide = _widen(x)
-    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    return (normed * jnp.broadcast_to(params["weight"], x.shape)).astype(x.dtype)
+def _times(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
 
 
-def _rotate(config: LlamaConfig, x: jax.Array, positions: jax.Array) -> jax.Array:
+def _add_adapter(y: jax.Array, x: jax.Array, pair: Params, scale: float) -> jax.Array:
+    """`y` plus the projection of `x` by the adapter in `pair`, if there is one."""
+    if "lora_B" not in pair:
+        return y
+    return y + _times(scale * _times(x, pair["lora_A"]), pair["lora_B"])
+
+
+def _joined_pair(group: Params, name: str, widths: dict[str, int]) -> Params:
+    """The adapters of the projections in `widths` as one, so that they take two GEMMs in all."""
+    pairs = [group.get(part, {}) for part in widths]
+    if "lora_A" in group[name]:
+        return group[name] | {"lora_B": jnp.concatenate([pair["lora_B"] for pair in pairs])}
+    if not (downs := [pair["lora_A"] for pair in pairs if "lora_A" in pair]):
+        return {}
+    ups = (group.get(part, {}).get("lora_B", jnp.zeros((n, 0))) for part, n in widths.items())
+    return {"lora_A": jnp.concatenate(downs), "lora_B": block_diag(*ups)}
+
+
+def _rms_norm(config: LlamaConfig, x: jax.Array, params: Params) -> jax.Array:
+    wide, gain = _widen(x), params["weight"]
+    if offset := architecture.family_of(config).gain_offset:
+        gain = _widen(gain) + offset
+    scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + config.rms_norm_eps)
+    return (wide * scale * jnp.broadcast_to(gain, x.shape)).astype(x.dtype)
+
+
+def _rotate(
+    encoding: rope.Rope, x: jax.Array, positions: jax.Array, start: jax.Array | None
+) -> jax.Array:
+    if encoding.size < x.shape[-1]:
+        turned, rest = jnp.split(x, [encoding.size], axis=-1)
+        return jnp.concatenate([_rotate(encoding, turned, positions, start), rest], axis=-1)
     a, b = jnp.split(_widen(x), 2, axis=-1)
-    frequencies = rope.inverse_frequencies(config.head_dim, config.rope_theta, config.rope_scaling)
-    angles = positions[:, :, None, None].astype(a.dtype) * frequencies[None, None, None]
-    amplitude = rope.amplitude(config.rope_scaling)
+    frequencies = jnp.asarray(rope.inverse_frequencies(*encoding))[None, None, None]
+    if (limit := rope.long_from(encoding.scaling)) is not None:
+        is_far = (positions >= limit)[:, None, :]
+        is_long = is_far if start is None else is_far & (start[:, :, None] == start[:, None, :])
+        long = rope.inverse_frequencies(*encoding, long=True)[None, None, None]
+        frequencies = jnp.where(is_long.any(axis=2)[:, :, None, None], long, frequencies)
+    angles = positions[:, :, None, None].astype(a.dtype) * frequencies
+    amplitude = rope.amplitude(encoding.scaling)
     cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
 def _attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array | None, window: int | None
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    start: jax.Array | None,
+    window: int | None,
+    scale: float,
 ) -> jax.Array:
     batch, length, _, head_dim = q.shape
     on_cudnn = jax.default_backend() == "gpu" and q.dtype.itemsize == 2
@@ -155,11 +252,11 @@ def _attention(
         # cuDNN's gradient refuses an odd length. A token added at the end affects no other.
         q, k, v = (jnp.concatenate([a, a[:, -1:]], axis=1) for a in (q, k, v))
         start = None if start is None else jnp.concatenate([start, start[:, -1:]], axis=1)
-        return _attention(q, k, v, start, window)[:, :length]
+        return _attention(q, k, v, start, window, scale)[:, :length]
     if on_cudnn and start is None:
         span = None if window is None or window >= length else (window - 1, 0)
         return jax.nn.dot_product_attention(
-            q, k, v, is_causal=True, local_window_size=span, implementation="cudnn"
+            q, k, v, scale=scale, is_causal=True, local_window_size=span, implementation="cudnn"
         )
 
     query, key = jnp.arange(length)[None, :, None], jnp.arange(length)[None, None, :]
@@ -168,10 +265,10 @@ def _attention(
         visible &= key >= start[:, :, None]
     if on_cudnn:
         return jax.nn.dot_product_attention(
-            q, k, v, mask=visible[:, None], is_causal=True, implementation="cudnn"
+            q, k, v, mask=visible[:, None], scale=scale, is_causal=True, implementation="cudnn"
         )
 
     grouped = q.reshape(batch, length, k.shape[2], -1, head_dim)
-    scores = jnp.einsum("btkgh,bskh->bkgts", _widen(grouped), _widen(k)) * head_dim**-0.5
+    scores = jnp.einsum("btkgh,bskh->bkgts", _widen(grouped), _widen(k)) * scale
     weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf), axis=-1)
     return jnp.einsum("bkgts,bskh->btkgh", weights.astype(v.dtype), v).reshape(q.shape)

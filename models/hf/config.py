@@ -1,53 +1,38 @@
 """Translates Hugging Face's `config.json`, as `transformers` 4 and 5 spell it, and back."""
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from coda_jax.models.config import MODEL_TYPES, LlamaConfig
+from coda_jax.models import checks
+from coda_jax.models.architecture import family_of, layer_kind
+from coda_jax.models.config import OPTIONAL_FIELDS, LlamaConfig
+from coda_jax.models.families import FAMILIES, FULL, SLIDING, Family
+from coda_jax.models.hf import rope_config
+from coda_jax.models.hf.hub import Json
 
-_ARCHITECTURES = {name: f"{name.capitalize()}ForCausalLM" for name in MODEL_TYPES}
+_MULTIMODAL = {f.multimodal.model_type: f for f in FAMILIES.values() if f.multimodal}
+_ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh"}
 
-# What `transformers` assumes for a missing key, where that differs from `LlamaConfig`.
-_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"bos_token_id": 1, "eos_token_id": 2},
-    "mistral": {
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131_072,
-        "sliding_window": 4096,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    },
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-}
-
-# Settings of which one value is implemented. Null or absent means that value too.
-_FIXED: dict[str, Any] = {
-    "add_cross_attention": False,
-    "attention_dropout": 0,
-    "auto_map": None,
-    "hidden_act": "silu",
-    "is_causal": True,
-    "is_encoder_decoder": False,
-    "mlp_bias": False,
-    "partial_rotary_factor": 1,
-    "pruned_heads": {},
-    "quantization_config": None,
-    "rope_interleaved": False,
-    "use_mrope": False,
-}
+# Settings that would change the arithmetic, and are implemented only when they are off.
+_NOT_BUILT = (
+    *("attention_dropout", "embd_pdrop", "resid_pdrop", "mlp_bias", "lm_head_bias", "clip_qkv"),
+    *("attn_logit_softcapping", "final_logit_softcapping", "rope_interleaved", "use_mrope"),
+    *("add_cross_attention", "is_encoder_decoder", "use_bidirectional_attention", "pruned_heads"),
+    *("quantization", "quantization_config", "compression_config", "per_layer_config"),
+)
 
 # Keys that have no bearing on the logits: provenance, hints for a runtime, and settings of
 # generation or of other heads, which some releases of `transformers` write for every model.
 _INERT = frozenset(
     """
-    attn_implementation bad_words_ids begin_suppress_tokens chunk_size_feed_forward
-    cross_attention_hidden_size decoder_start_token_id diversity_penalty do_sample dtype
-    early_stopping encoder_no_repeat_ngram_size exponential_decay_length_penalty finetuning_task
-    forced_bos_token_id forced_eos_token_id gradient_checkpointing id2label is_decoder
-    is_llama_config label2id length_penalty max_length max_sequence_length min_length
+    attn_implementation bad_words_ids begin_suppress_tokens cache_implementation
+    chunk_size_feed_forward cross_attention_hidden_size decoder_start_token_id diversity_penalty
+    do_sample dtype early_stopping encoder_no_repeat_ngram_size exponential_decay_length_penalty
+    finetuning_task forced_bos_token_id forced_eos_token_id gradient_checkpointing id2label
+    is_decoder is_llama_config label2id length_penalty max_length max_sequence_length min_length
     no_repeat_ngram_size num_beam_groups num_beams num_return_sequences output_attentions
     output_hidden_states output_scores prefix pretraining_tp problem_type remove_invalid_values
     repetition_penalty return_dict return_dict_in_generate sep_token_id suppress_tokens
@@ -58,117 +43,138 @@ _INERT = frozenset(
 )
 
 
+def is_multimodal(settings: Mapping[str, Any]) -> bool:
+    return settings.get("model_type") in tuple(_MULTIMODAL)
+
+
 def from_json(settings: Mapping[str, Any]) -> LlamaConfig:
-    """The config that `settings` describe. What is not implemented is refused by name."""
-    model_type = settings.get("model_type")
-    if model_type not in MODEL_TYPES:
-        raise ValueError(f"model_type {model_type!r} is not implemented: expected {MODEL_TYPES}")
-    given = _DEFAULTS[model_type] | {
+    """The config that `settings` describe.
+
+    What changes the arithmetic and is not implemented is refused by name. Keys that are not known
+    are ignored, as in `transformers`, with one warning for them all.
+    """
+    if is_multimodal(settings):
+        settings = _text_model(settings)
+    if (model_type := settings.get("model_type")) not in tuple(FAMILIES):
+        raise ValueError(
+            f"model_type {model_type!r} is not implemented: "
+            f"expected one of {', '.join([*FAMILIES, *_MULTIMODAL])}"
+        )
+    family = FAMILIES[settings["model_type"]]
+    given = {**family.defaults} | {
         key: value for key, value in settings.items() if key not in _INERT and key[:1] != "_"
     }
-    architectures = given.pop("architectures", None)
-    if architectures and _ARCHITECTURES[model_type] not in architectures:
-        raise ValueError(
-            f"architectures {architectures} is not implemented: "
-            f"expected {_ARCHITECTURES[model_type]}"
-        )
-    if model_type == "qwen2":
-        given.pop("attention_bias", None)  # Its biases are fixed, whatever this says.
-    _translate_rope(given)
-    for key, implemented in _FIXED.items():
-        _pop_fixed(given, key, implemented)
-
     fields = dataclasses.fields(LlamaConfig)
-    if missing := [
-        f.name for f in fields if f.default is dataclasses.MISSING and f.name not in given
-    ]:
+    required = [field.name for field in fields if field.default is dataclasses.MISSING]
+    if missing := [name for name in required if name not in given]:
         raise ValueError(f"the settings {missing} are missing")
-    _translate_window(given)
-    if unknown := sorted(given.keys() - {field.name for field in fields}):
+    checks.positive_integer("num_hidden_layers", given["num_hidden_layers"])
+
+    family.read(given)
+    _refuse_what_is_not_built(given, family.architecture)
+    activation = given.pop("hidden_act", None) or family.activation
+    if _ACTIVATIONS.get(str(activation), activation) != family.activation:
         raise ValueError(
-            f"the settings {unknown} are not implemented. Remove them if they do not affect "
-            "what the model computes"
+            f"hidden_act = {activation!r} is not implemented: expected {family.activation!r}"
         )
-    return LlamaConfig(**given)
+    unknown = rope_config.read(given, by_layer_type="rope_local_base_freq" in family.settings)
+    _read_layers(given, family)
+    known = {field.name: given.pop(field.name) for field in fields if field.name in given}
+    config = LlamaConfig(**known)
+    if unknown := sorted([*given, *unknown]):
+        warnings.warn(
+            f"ignoring {', '.join(unknown)} in config.json: not known for model_type "
+            f"{model_type!r}",
+            stacklevel=1,
+        )
+    return config
 
 
-def to_json(config: LlamaConfig, dtype: str) -> dict[str, Any]:
-    """`config` in the spelling of `transformers` 4, which version 5 also reads."""
-    settings = dataclasses.asdict(config)
-    windowed = config.sliding_window is not None
-    if config.model_type == "llama" and windowed:
-        # Llama has no window in `transformers`, and Mistral is a Llama with one.
-        if config.attention_bias:
-            raise ValueError("transformers has no Llama with attention_bias and a sliding_window")
-        settings["model_type"] = "mistral"
-    if config.model_type.startswith("qwen"):
-        settings["use_sliding_window"] = windowed
-        settings["max_window_layers"] = 0 if windowed else config.num_hidden_layers
-    if settings["model_type"] == "llama":
-        del settings["sliding_window"]
-    return settings | {
-        "architectures": [_ARCHITECTURES[settings["model_type"]]],
-        "hidden_act": "silu",
+def to_json(config: LlamaConfig, dtype: str) -> Json:
+    """`config` in a spelling that `transformers` 4 and 5 both read."""
+    family, layers = family_of(config), config.num_hidden_layers
+    settings = {
+        field.name: getattr(config, field.name)
+        for field in dataclasses.fields(config)
+        if field.name in family.settings or field.name not in OPTIONAL_FIELDS
+    }
+    settings |= {
+        "architectures": [family.architecture],
+        "hidden_act": family.activation,
         "torch_dtype": dtype,
     }
+    if "layer_types" in settings:
+        windows = (layer_kind(config, i).window for i in range(layers))
+        settings["layer_types"] = [FULL if window is None else SLIDING for window in windows]
+    if config.no_rope_layers is not None:
+        settings["no_rope_layers"] = _repeated(config.no_rope_layers, layers)
+    rope_config.write(settings)
+    family.write(settings)
+    return settings
 
 
-def _pop_fixed(given: dict[str, Any], key: str, implemented: Any) -> None:
-    value = given.pop(key, None)
-    if value is not None and value != implemented:
-        raise ValueError(f"{key} = {value!r} is not implemented: expected {implemented!r}")
+def check_exportable(config: LlamaConfig) -> None:
+    """Raises `ValueError` if `transformers` could not load a model with this config."""
+    to_json(config, "float32")
 
 
-def _translate_rope(given: dict[str, Any]) -> None:
-    """Version 5 has one dictionary, `rope_parameters`, for `rope_scaling` and `rope_theta`."""
-    parameters = given.pop("rope_parameters", None)
-    # With both, `transformers` takes the older spelling: it is how model cards turn on YaRN.
-    scaling = given.get("rope_scaling") or parameters
-    if not isinstance(scaling, Mapping):
-        given["rope_scaling"] = scaling
-        return
-    scaling = dict(scaling)
-    if "rope_theta" in scaling:
-        given["rope_theta"] = scaling.pop("rope_theta")
-    elif isinstance(parameters, Mapping):
-        theta = parameters.get("rope_theta")
-        if theta is not None and theta != given.get("rope_theta"):
-            raise ValueError(
-                "rope_scaling replaces rope_parameters, which leaves rope_theta ambiguous: "
-                "put all of these settings in rope_parameters"
-            )
-    _pop_fixed(scaling, "partial_rotary_factor", 1)
-    given["rope_scaling"] = scaling
+def _text_model(settings: Mapping[str, Any]) -> Json:
+    """The settings of the language model inside a multimodal checkpoint."""
+    family = _MULTIMODAL[settings["model_type"]]
+    assert family.multimodal is not None
+    _refuse_what_is_not_built(dict(settings), family.multimodal.architecture)
+    text = settings.get("text_config") or {}
+    if not isinstance(text, Mapping):
+        raise ValueError(f"text_config must be a dictionary, got {text!r}")
+    warnings.warn(
+        f"reading only the text model of this {settings['model_type']} checkpoint: its vision "
+        f"tower is left out, and an export is a {family.architecture}",
+        stacklevel=1,
+    )
+    outer = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
+    shared = {key: settings[key] for key in outer if settings.get(key) is not None}
+    return {"model_type": family.model_type, **text, **shared, "architectures": None}
 
 
-def _translate_window(given: dict[str, Any]) -> None:
-    """Reduces each family's way to turn on a window to `sliding_window`, for every layer."""
-    layer_types = given.pop("layer_types", None)
-    window = given.get("sliding_window")
-    if given["model_type"] == "llama" and window is not None:
+def _refuse_what_is_not_built(given: Json, architecture: str) -> None:
+    """Removes the keys that it checks."""
+    architectures = given.pop("architectures", None)
+    if architectures and architecture not in architectures:
         raise ValueError(
-            f"sliding_window = {window!r} is ambiguous for model_type 'llama', whose attention "
-            "has none in transformers: remove it, or use model_type 'mistral'"
+            f"architectures {architectures} is not implemented: expected {architecture}"
         )
-    is_qwen = given["model_type"].startswith("qwen")
-    first_windowed = 0
-    if is_qwen:
-        window = window if given.pop("use_sliding_window", False) else None
-        first_windowed = given.pop("max_window_layers", 28)
-    if window is None or (not layer_types and first_windowed >= given["num_hidden_layers"]):
-        window, kinds = None, {"full_attention"}
-    elif not layer_types and first_windowed > 0:
-        raise ValueError(
-            f"max_window_layers = {first_windowed} is not implemented: "
-            "every layer has the window, or none has"
-        )
-    elif is_qwen and layer_types and set(layer_types) == {"full_attention"}:
-        window, kinds = None, {"full_attention"}
-    else:
-        kinds = {"sliding_attention"}
-    if layer_types and set(layer_types) != kinds:
-        raise ValueError(
-            f"layer_types {sorted(set(layer_types))} is not implemented: "
-            f"with sliding_window = {window}, every layer must be {kinds.pop()}"
-        )
-    given["sliding_window"] = window
+    if code := sorted(set(given.pop("auto_map", None) or ()) - {"AutoTokenizer"}):
+        raise ValueError(f"auto_map names remote code for {', '.join(code)}, which is never run")
+    if given.pop("is_causal", None) is False:
+        raise ValueError("is_causal = False is not implemented")
+    for key in _NOT_BUILT:
+        if value := given.pop(key, None):
+            raise ValueError(f"{key} = {value!r} is not implemented")
+
+
+def _read_layers(given: Json, family: Family) -> None:
+    """Checks the lists that have an entry for each layer, and drops those that say nothing new."""
+    layers, window = given["num_hidden_layers"], given.get("sliding_window")
+    for name in ("layer_types", "no_rope_layers"):
+        # A family's `read` gives a pattern that repeats as a tuple.
+        if isinstance(entries := given.get(name), list) and 0 < len(entries) < layers:
+            raise ValueError(f"{name} has {len(entries)} entries for {layers} layers")
+        if not entries:
+            given.pop(name, None)
+        elif not isinstance(entries, list | tuple):
+            raise ValueError(f"{name} must be a list, got {entries!r}")
+        elif _repeated(entries, layers) == _repeated(family.settings.get(name) or (), layers):
+            del given[name]
+    types = _repeated(given.get("layer_types") or family.settings.get("layer_types") or (), layers)
+    if window is None and SLIDING in types:
+        raise ValueError(f"layer_types has {SLIDING}, but no sliding_window is turned on")
+    if types == [FULL] * layers and "layer_types" in family.settings:
+        given["sliding_window"] = window = None
+    if types == [FULL if window is None else SLIDING] * layers:
+        is_implied = window is None or not family.settings.get("layer_types")
+        if is_implied:
+            given.pop("layer_types", None)
+
+
+def _repeated[T](pattern: Sequence[T], length: int) -> list[T]:
+    return list(itertools.islice(itertools.cycle(pattern), length))

@@ -1,5 +1,25 @@
 """The parts of a model: parameters, the embedding, attention and the block."""
 
-from coda_jax.models.layers.holders import Norm, Params, Projection, names, parameters
+from coda_jax.models.layers.holders import (
+    FrozenParam,
+    LoRA,
+    Norm,
+    Params,
+    Projection,
+    names,
+    operands,
+    parameters,
+    slots,
+)
 
-__all__ = ["Norm", "Params", "Projection", "names", "parameters"]
+__all__ = [
+    "FrozenParam",
+    "LoRA",
+    "Norm",
+    "Params",
+    "Projection",
+    "names",
+    "operands",
+    "parameters",
+    "slots",
+]

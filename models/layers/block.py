@@ -1,7 +1,7 @@
-"""One Transformer block, as a single chain of fused GEMMs around attention."""
+"""One Transformer block as a module: its parameters, and the checks of its inputs."""
 
 import functools
-from typing import Any, NamedTuple, overload
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -11,55 +11,16 @@ from jax.typing import ArrayLike, DTypeLike
 import coda_jax as coda
 from coda_jax import Implementation, Precision
 from coda_jax.models import checks, layers
+from coda_jax.models.architecture import family_of, layer_kind
 from coda_jax.models.config import LlamaConfig
-from coda_jax.models.layers import Norm, Params, Projection
-from coda_jax.models.layers.context import Context
-
-
-class _Settings(NamedTuple):
-    head_dim: int
-    eps: float
-    implementation: Implementation | None
-    precision: Precision | None
-    recompute_swiglu: bool
-
-
-def _block(settings: _Settings, params: Params, x: coda.Stream, context: Context) -> coda.Stream:
-    attn, mlp = params["self_attn"], params["mlp"]
-    options: dict[str, Any] = {"transposed": True, "implementation": settings.implementation}
-    options["precision"] = settings.precision
-
-    def norm(holder: Params | None) -> coda.RMSNorm | None:
-        return None if holder is None else coda.RMSNorm(holder["weight"], settings.eps)
-
-    def rotated(proj: Params, head_norm: Params | None) -> jax.Array:
-        extras: dict[str, Any] = options | {"bias": proj.get("bias"), "head_norm": norm(head_norm)}
-        return coda.linear_rope(x, proj["weight"], context.rope_table, norm=input_norm, **extras)
-
-    input_norm, v_proj, o_proj = norm(params["input_layernorm"]), attn["v_proj"], attn["o_proj"]
-    q = rotated(attn["q_proj"], attn.get("q_norm"))
-    k = rotated(attn["k_proj"], attn.get("k_norm"))
-    v = coda.linear(x, v_proj["weight"], norm=input_norm, bias=v_proj.get("bias"), **options)
-    attended = context.attention(q, k, v, settings.head_dim)
-    x = coda.linear_residual(attended, o_proj["weight"], x, bias=o_proj.get("bias"), **options)
-
-    gate, up, down = (mlp[name]["weight"] for name in ("gate_proj", "up_proj", "down_proj"))
-    mlp_norm, recompute = norm(params["post_attention_layernorm"]), settings.recompute_swiglu
-    h = coda.linear_swiglu(x, gate, up, norm=mlp_norm, recompute=recompute, **options)
-    return coda.linear_residual(h, down, x, **options)
-
-
-# Under one `jit`, so that all the layers of a model share one trace and one lowering.
-@functools.partial(jax.jit, static_argnames=("settings", "remat"))
-def llama_block(
-    settings: _Settings, params: Params, x: coda.Stream, context: Context, remat: bool
-) -> coda.Stream:
-    fused = coda.chain(functools.partial(_block, settings))
-    return (jax.checkpoint(fused) if remat else fused)(params, x, context)
+from coda_jax.models.layers import LoRA, Norm, Projection
+from coda_jax.models.layers.attention import choose_backend
+from coda_jax.models.layers.context import Context, Layout
+from coda_jax.models.layers.sublayers import Sublayers, llama_block
 
 
 class LlamaBlock(nnx.Module):
-    """A pre-norm block of causal self-attention and a SwiGLU MLP.
+    """A block of causal self-attention and a gated MLP, as the config's family arranges them.
 
     Args:
         config: The architecture.
@@ -67,8 +28,9 @@ class LlamaBlock(nnx.Module):
         param_dtype: The dtype in which parameters are stored.
         implementation: "mosaic", "interpret", "xla", or None for the kernels where they can run.
         precision: "fp8" runs all three GEMMs of each projection in FP8. Attention keeps `dtype`.
-        recompute_swiglu: Whether the backward kernel rebuilds SwiGLU's output, which is then not
-            saved. That is a third of what the MLP keeps, and costs no extra GEMM.
+        recompute_swiglu: Whether the backward kernel rebuilds the MLP's gated activation, which is
+            then not saved. That is a third of what the MLP keeps, and costs no extra GEMM.
+        layer: The block's index in a model, which in some families sets its window and its RoPE.
         rngs: The source of the initial weights.
     """
 
@@ -81,6 +43,7 @@ class LlamaBlock(nnx.Module):
         implementation: Implementation | None = None,
         precision: Precision | None = None,
         recompute_swiglu: bool = False,
+        layer: int = 0,
         rngs: nnx.Rngs,
     ) -> None:
         if not isinstance(config, LlamaConfig):
@@ -90,32 +53,37 @@ class LlamaBlock(nnx.Module):
         self.implementation = implementation
         self.precision = checks.precision(precision)
         self.recompute_swiglu = checks.boolean("recompute_swiglu", recompute_swiglu)
-        param_dtype = checks.float_dtype("param_dtype", param_dtype)
+        self.param_dtype = checks.float_dtype("param_dtype", param_dtype)
+        self.lora: LoRA | None = None
+        if not isinstance(layer, int) or layer < 0:
+            raise ValueError(f"layer must be an index from 0, got {layer!r}")
+        self._kind = layer_kind(config, layer)
 
-        width, mlp_width = config.hidden_size, config.intermediate_size
+        family, width, mlp_width = family_of(config), config.hidden_size, config.intermediate_size
         q_width = config.num_attention_heads * config.head_dim
         kv_width = config.num_key_value_heads * config.head_dim
-        qkv_bias = config.attention_bias or config.model_type == "qwen2"
+        qkv_bias = config.attention_bias or family.qkv_bias
         projection = functools.partial(
-            Projection, stddev=config.initializer_range, dtype=param_dtype, rngs=rngs
+            Projection.draw, stddev=config.initializer_range, dtype=self.param_dtype, rngs=rngs
         )
-        self.input_layernorm = Norm(width, param_dtype)
+        norm = functools.partial(Norm, dtype=self.param_dtype, gain_offset=family.gain_offset)
         self.self_attn = nnx.Dict(
             q_proj=projection(width, q_width, bias=qkv_bias),
             k_proj=projection(width, kv_width, bias=qkv_bias),
             v_proj=projection(width, kv_width, bias=qkv_bias),
             o_proj=projection(q_width, width, bias=config.attention_bias),
         )
-        if config.model_type == "qwen3":
-            self.self_attn["q_norm"] = Norm(config.head_dim, param_dtype)
-            self.self_attn["k_norm"] = Norm(config.head_dim, param_dtype)
-        self.post_attention_layernorm = Norm(width, param_dtype)
         self.mlp = nnx.Dict(
             gate_proj=projection(width, mlp_width),
             up_proj=projection(width, mlp_width),
             down_proj=projection(mlp_width, width),
         )
-        self._names = frozenset(layers.names(layers.parameters(self)))
+        if family.qk_norm is not None:
+            for name, whole in (("q_norm", q_width), ("k_norm", kv_width)):
+                self.self_attn[name] = norm(config.head_dim if family.qk_norm == "head" else whole)
+        for name in filter(None, (*family.attention_norms, *family.mlp_norms)):
+            setattr(self, name, norm(width))
+        self._names = frozenset(layers.slots(self))
 
     @overload
     def __call__(
@@ -156,27 +124,28 @@ class LlamaBlock(nnx.Module):
         if value.ndim != 3 or value.shape[2] != self.config.hidden_size or not value.size:
             expected = f"[batch, length, {self.config.hidden_size}]"
             raise ValueError(f"x must have shape {expected} and not be empty, got {value.shape}")
-        context = Context.prepare(
-            self.config,
-            self.dtype,
-            self.implementation,
-            value.shape[:2],
-            positions,
-            segment_ids,
-            max_documents,
-        )
-        if isinstance(x, coda.Stream) and value.dtype == self.dtype:
-            return self._apply(x, context)
-        out = self._apply(coda.Stream(value.astype(self.dtype)), context)
+        layout = Layout.of(value.shape[:2], positions, segment_ids, max_documents)
+        backend = choose_backend(self.implementation, self.dtype, self.config.head_dim)
+        (context,) = layout.contexts([self._kind], backend, self.dtype, value.shape[1])
+        stream = x if isinstance(x, coda.Stream) and value.dtype == self.dtype else None
+        # Flagged in the table where there is one, which spares a pass over `x`.
+        if context.rope_table is not None:
+            context = context._replace(rope_table=layout.flag_overflow(context.rope_table))
+        elif max_documents is not None:
+            stream, value = None, layout.flag_overflow(value)
+        out = self._apply(stream or coda.Stream(value.astype(self.dtype)), context)
         return out if isinstance(x, coda.Stream) else out.value
 
     def _apply(self, x: coda.Stream, context: Context, remat: bool = False) -> coda.Stream:
-        params = layers.parameters(self)
-        if changed := sorted(self._names.symmetric_difference(layers.names(params))):
+        slots = layers.slots(self).items()
+        names = {name for name, slot in slots if not (slot.is_adapter and self.lora)}
+        if changed := sorted(self._names.symmetric_difference(names)):
             raise ValueError(
                 f"the block's parameters {changed} were added or removed. It reads its weights "
-                "and calls no submodule, so add an adapter's product to the weight itself"
+                "and calls no submodule: for adapters, use coda_jax.models.add_lora"
             )
-        sizes = self.config.head_dim, self.config.rms_norm_eps
-        settings = _Settings(*sizes, self.implementation, self.precision, self.recompute_swiglu)
-        return llama_block(settings, params, x, context, remat)
+        sublayers = Sublayers(
+            *(self.config, self.implementation, self.precision, self.recompute_swiglu),
+            lora_scale=1.0 if self.lora is None else self.lora.scale,
+        )
+        return llama_block(sublayers, layers.operands(self, self.precision), x, context, remat)

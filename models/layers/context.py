@@ -1,46 +1,45 @@
-"""What every layer needs to know about a batch, worked out once for all of them."""
+"""What the layers need to know about a batch, worked out once for each kind of layer."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import coda_jax as coda
-from coda_jax import Implementation
 from coda_jax.model_support import over_rows
 from coda_jax.models import checks
-from coda_jax.models.config import LlamaConfig
+from coda_jax.models.architecture import LayerKind
 from coda_jax.models.layers import attention, documents, rope
-from coda_jax.models.layers.attention import Attention
+from coda_jax.models.layers.attention import Attention, Backend
+from coda_jax.models.layers.rope import Rope
 
 
 class Context(NamedTuple):
-    """The cosines and sines of each token's position, and attention over its document."""
+    """The cosines and sines of each token's position, if any, and attention over its document."""
 
-    rope_table: jax.Array
+    rope_table: jax.Array | None
     attention: Attention
 
+
+class Layout(NamedTuple):
+    """Where the tokens of a batch stand: their positions, [batch, length], and their documents."""
+
+    positions: jax.Array
+    segment_ids: jax.Array | None
+    max_documents: int | None
+
     @classmethod
-    def prepare(
+    def of(
         cls,
-        config: LlamaConfig,
-        dtype: jnp.dtype,
-        implementation: Implementation | None,
         shape: tuple[int, ...],
         positions: ArrayLike | None,
         segment_ids: ArrayLike | None,
         max_documents: int | None,
-        *,
-        pad: bool = False,
-    ) -> "Context":
-        """Checks a caller's arguments for rows of `shape`, [batch, length].
-
-        With `pad`, the result is for rows extended to the length that attention runs at, which
-        `rope_table` shows. That spares each layer from padding its own activations.
-        """
+    ) -> Self:
+        """Checks a caller's arguments for rows of `shape`, [batch, length]."""
         length = shape[1]
-        backend = attention.choose_backend(implementation, dtype, config.head_dim)
         if segment_ids is not None:
             segment_ids = checks.integers("segment_ids", segment_ids, shape)
         if positions is not None:
@@ -49,23 +48,51 @@ class Context(NamedTuple):
             positions = over_rows(documents.positions, (segment_ids,))
         else:
             positions = jnp.arange(length)
-        positions = jnp.broadcast_to(positions, shape) if positions.shape != shape else positions
-        if pad:
-            length = attention.padded_length(length, backend, segment_ids is not None)
-
-        table = coda.rope_table(
-            attention.pad_to(length, positions),
-            rope.inverse_frequencies(config.head_dim, config.rope_theta, config.rope_scaling),
-            scale=rope.amplitude(config.rope_scaling),
-            # For values near 1, float16 has three more bits than bfloat16 in the same bytes.
-            dtype=jnp.float16 if dtype.itemsize == 2 else dtype,
-        )
         if max_documents is not None:
             max_documents = checks.positive_integer("max_documents", max_documents)
             if segment_ids is None:
                 raise ValueError("max_documents bounds the runs in segment_ids, which is None")
-            # A traced value cannot raise. A row with too many documents gets NaN, on any backend.
-            fits = over_rows(documents.count, (segment_ids,)) <= max_documents
-            table = jnp.where(fits[:, None, None], table, jnp.nan)
-        window = config.sliding_window
-        return cls(table, Attention.prepare(backend, length, window, segment_ids, max_documents))
+        positions = jnp.broadcast_to(positions, shape) if positions.shape != shape else positions
+        return cls(positions, segment_ids, max_documents)
+
+    def contexts(
+        self, kinds: Sequence[LayerKind], backend: Backend, dtype: jnp.dtype, length: int
+    ) -> list[Context]:
+        """A context for each layer in `kinds`, for rows that are padded to `length`."""
+        tables = {
+            encoding: self._table(encoding, dtype, length)
+            for encoding in dict.fromkeys(kind.rope for kind in kinds)
+            if encoding is not None
+        }
+        attentions = {
+            window: Attention.prepare(backend, length, window, self.segment_ids, self.max_documents)
+            for window in dict.fromkeys(kind.window for kind in kinds)
+        }
+        return [Context(kind.rope and tables[kind.rope], attentions[kind.window]) for kind in kinds]
+
+    def flag_overflow(self, x: jax.Array) -> jax.Array:
+        """`x`, with NaN in each row of more than `max_documents`: a traced value cannot raise."""
+        if self.max_documents is None:
+            return x
+        fits = over_rows(documents.count, (self.segment_ids,)) <= self.max_documents
+        return jnp.where(fits[:, None, None], x, jnp.nan)
+
+    def _table(self, encoding: Rope, dtype: jnp.dtype, length: int) -> jax.Array:
+        def table(long: bool) -> jax.Array:
+            return coda.rope_table(
+                attention.pad_to(length, self.positions),
+                rope.inverse_frequencies(*encoding, long=long),
+                scale=rope.amplitude(encoding.scaling),
+                # For values near 1, float16 has three more bits than bfloat16 in the same bytes.
+                dtype=jnp.float16 if dtype.itemsize == 2 else dtype,
+            )
+
+        if (limit := rope.long_from(encoding.scaling)) is None:
+            return table(long=False)
+        # Each document chooses for itself, so that its loss does not depend on its neighbours.
+        if self.segment_ids is None:
+            last = self.positions.max(axis=1, keepdims=True)
+        else:
+            last = over_rows(documents.largest, (self.segment_ids, self.positions))
+            last = attention.pad_to(length, last)
+        return jnp.where(last[..., None] >= limit, table(long=True), table(long=False))

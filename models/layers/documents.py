@@ -24,6 +24,15 @@ def mask(segment_ids: jax.Array, window: int | None) -> jax.Array:
     return (distance >= 0) & (distance <= reach[:, None, :, None])
 
 
+def largest(segment_ids: jax.Array, values: jax.Array) -> jax.Array:
+    """For each token, the largest of `values` in its document."""
+
+    def in_row(run: jax.Array, row: jax.Array) -> jax.Array:
+        return jax.ops.segment_max(row, run, len(row), indices_are_sorted=True)[run]
+
+    return jax.vmap(in_row)(jnp.cumsum(_is_first(segment_ids), axis=1) - 1, values)
+
+
 def count(segment_ids: jax.Array) -> jax.Array:
     """The number of documents in each row."""
     return _is_first(segment_ids).sum(axis=1)

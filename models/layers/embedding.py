@@ -1,9 +1,32 @@
 """The embedding look-up, with a gradient that is summed in float32 and stays small."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
-from coda_jax.model_support import reverse_mode_only, vary_together
+from coda_jax.model_support import over_rows, reverse_mode_only, vary_together
+from coda_jax.models.layers import Params
+
+
+def embed(
+    tokens: jax.Array,
+    table: jax.Array,
+    factors: Params,
+    *,
+    lora_scale: float,
+    any_derivative: bool,
+) -> jax.Array:
+    """The rows of `table` for `tokens`, plus those of the adapter in `factors`, if it has one."""
+    rows = functools.partial(look_up, any_derivative=any_derivative)
+    if "lora_embedding_A" not in factors:
+        return over_rows(rows, (tokens,), (table,))
+
+    def adapted(tokens: jax.Array, table: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        return (rows(tokens, table) + lora_scale * rows(tokens, a.T) @ b.T).astype(table.dtype)
+
+    pair = factors["lora_embedding_A"], factors["lora_embedding_B"]
+    return over_rows(adapted, (tokens,), (table, *pair))
 
 
 def _rows(table: jax.Array, indices: jax.Array, fill: float = jnp.nan) -> jax.Array:

@@ -1,19 +1,54 @@
 """Holders of parameters, laid out and named as in Hugging Face's checkpoints."""
 
-from typing import Any
+import dataclasses
+import math
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+import coda_jax as coda
+
 type Params = dict[Any, Any]
+"""Arrays in nested dictionaries, under the names of their modules and the indices of layers."""
+
+# PEFT's names for the two factors of an adapter, on a projection and on the embedding.
+FACTORS = ("lora_A", "lora_B")
+EMBEDDING_FACTORS = ("lora_embedding_A", "lora_embedding_B")
+
+
+class FrozenParam(nnx.Variable):
+    """A parameter that is not trained. It is no `nnx.Param`, so optimizers pass it by."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LoRA:
+    """The settings of a model's adapters. `base` names the checkpoint that they adapt, if known."""
+
+    rank: int
+    alpha: float
+    rslora: bool = False
+    base: str | None = None
+
+    @property
+    def scale(self) -> float:
+        """The factor on `lora_B @ lora_A`."""
+        return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
 
 
 class Projection(nnx.Module):
-    """A `weight` of shape [outputs, inputs], and perhaps a `bias`."""
+    """A `weight` of shape [outputs, inputs], and perhaps a `bias` and an adapter's factors.
 
-    def __init__(
-        self,
+    One with no weight holds an adapter of a weight that lies elsewhere: a tied head's, or the
+    `lora_A` that several projections share.
+    """
+
+    weight: nnx.Variable
+
+    @classmethod
+    def draw(
+        cls,
         inputs: int,
         outputs: int,
         *,
@@ -21,24 +56,76 @@ class Projection(nnx.Module):
         stddev: float,
         dtype: jnp.dtype,
         rngs: nnx.Rngs,
-    ) -> None:
+    ) -> Self:
         # Drawn in float32, since a 16-bit normal has few distinct values and short tails.
         weight = stddev * jax.random.normal(rngs.params(), (outputs, inputs), jnp.float32)
-        self.weight = nnx.Param(weight.astype(dtype))
+        projection = cls()
+        projection.weight = nnx.Param(weight.astype(dtype))
         if bias:
-            self.bias = nnx.Param(jnp.zeros(outputs, dtype))
+            projection.bias = nnx.Param(jnp.zeros(outputs, dtype))
+        return projection
 
 
 class Norm(nnx.Module):
-    """The `weight` of an RMSNorm."""
+    """The `weight` of an RMSNorm whose gain is `gain_offset + weight`. The gain starts at 1."""
 
-    def __init__(self, size: int, dtype: jnp.dtype) -> None:
-        self.weight = nnx.Param(jnp.ones(size, dtype))
+    def __init__(self, size: int, dtype: jnp.dtype, gain_offset: float = 0.0) -> None:
+        self.weight = nnx.Param(jnp.full(size, 1 - gain_offset, dtype))
+
+
+class Slot(NamedTuple):
+    """Where a module keeps a parameter, so that the parameter can be replaced."""
+
+    holder: nnx.Module
+    attribute: str
+
+    @property
+    def variable(self) -> nnx.Variable:
+        return getattr(self.holder, self.attribute)
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.attribute in FACTORS + EMBEDDING_FACTORS
+
+    def put(self, variable: nnx.Variable) -> None:
+        setattr(self.holder, self.attribute, variable)
+
+    def array(self) -> jax.Array:
+        """The parameter's value, also if it is held quantised."""
+        value = self.variable.get_value()
+        return value.array() if isinstance(value, coda.Frozen) else value
+
+
+def slots(module: nnx.Module) -> dict[str, Slot]:
+    """Each variable of `module`, by its dotted name."""
+    return {
+        ".".join(map(str, (*path, attribute))): Slot(holder, attribute)
+        for path, holder in nnx.iter_modules(module)
+        for attribute, value in sorted(vars(holder).items())
+        if isinstance(value, nnx.Variable)
+    }
 
 
 def parameters(module: nnx.Module) -> Params:
     """The arrays of `module` in nested dictionaries, whether they are trained or not."""
     return nnx.to_pure_dict(nnx.state(module))
+
+
+def operands(module: nnx.Module, precision: coda.Precision | None) -> Params:
+    """As `parameters`, for ops of `precision`: what is frozen has no gradient and is not copied."""
+
+    def operand(variable: nnx.Variable) -> jax.Array | coda.Frozen:
+        value = variable.get_value()
+        if not isinstance(variable, FrozenParam):
+            return value
+        if isinstance(value, coda.Frozen):
+            if value.precision == precision:
+                return value
+            value = value.array()
+        value = jax.lax.stop_gradient(value)
+        return coda.freeze(value, transposed=True) if value.ndim == 2 else value
+
+    return nnx.to_pure_dict(nnx.state(module), operand)
 
 
 def names(params: Params) -> tuple[str, ...]:

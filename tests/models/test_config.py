@@ -15,6 +15,8 @@ from coda_jax.models.presets import PRESETS
 from tests.models.helpers import TINY, abstract, tiny
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+GEMMA = {"model_type": "gemma3_text"}
 
 
 def test_a_config_is_a_value():
@@ -40,6 +42,10 @@ def test_a_config_is_a_value():
         ({"eos_token_id": "</s>"}, "eos_token_id"),
         ({"model_type": "gemma"}, "model_type"),
         ({"model_type": "qwen2", "attention_bias": True}, "attention_bias"),
+        ({"logits_scaling": 8}, "logits_scaling is not a setting of model_type 'llama'"),
+        ({"model_type": "olmo3", "layer_types": ["chunked_attention"]}, "layer_types must be"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.2}, "partial_rotary_factor"),
+        ({"rope_scaling": LONGROPE | {"long_factor": [2.0]}}, "long_factor must be a list of 8"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not implemented"),
         ({"rope_scaling": {"factor": 2.0}}, "no rope_type"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "needs .*high_freq_factor"),
@@ -70,8 +76,18 @@ WINDOWED_QWEN = {"model_type": "qwen2", "use_sliding_window": True, "num_hidden_
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": LINEAR}, "rope_theta ambiguous"),
         ({"sliding_window": 4}, "sliding_window = 4 is ambiguous"),
-        (WINDOWED_QWEN | {"max_window_layers": 1}, "max_window_layers"),
-        (WINDOWED_QWEN | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ({"auto_map": {"AutoModelForCausalLM": "modeling_x.X"}}, "remote code"),
+        ({"model_type": "phi3", "auto_map": {"AutoModel": "modeling_x.X"}}, "remote code"),
+        ({"model_type": "phi3", "resid_pdrop": 0.1}, "resid_pdrop"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types"),
+        ({"model_type": "qwen3", "layer_types": ["sliding_attention"]}, "no sliding_window"),
+        (WINDOWED_QWEN | {"layer_types": ["full_attention"]}, "1 entries for 2 layers"),
+        (GEMMA | {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        (GEMMA | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (GEMMA | {"hidden_activation": "gelu"}, "'gelu' is not implemented"),
+        (GEMMA | {"rope_parameters": {"sliding_attention": LINEAR}}, "sliding_attention"),
+        (GEMMA | {"rope_parameters": LINEAR}, "for which layers"),
+        ({"model_type": "gemma3", "quantization_config": {"bits": 4}}, "quantization_config"),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(changes, message):
@@ -88,9 +104,40 @@ def test_missing_settings_take_the_defaults_of_their_family_or_are_named():
         hf_config.from_json({"model_type": "llama"})
 
 
-def test_a_llama_with_a_window_is_exported_as_mistral():
-    exported = hf_config.to_json(tiny(sliding_window=4), "float32")
-    assert hf_config.from_json(exported) == tiny(sliding_window=4, model_type="mistral")
+def test_keys_that_transformers_ignores_get_one_warning():
+    yarn = {"rope_type": "yarn", "original_max_position_embeddings": 512}
+    clean = TINY | {"model_type": "llama", "rope_scaling": yarn | {"factor": 4.0}}
+    scaling = yarn | {"factor": None, "finetuned": True, "beta_fast": 0}
+    stray = {"internal_version": "1", "hidden_act": "swish", "rope_scaling": scaling}
+    with pytest.warns(UserWarning, match="internal_version, rope_scaling.finetuned") as said:
+        assert hf_config.from_json(clean | stray) == hf_config.from_json(clean)
+    assert len(said) == 1
+
+
+def test_an_original_length_beside_rope_scaling_overrides_the_one_in_it():
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    given = {"model_type": "llama", "rope_scaling": yarn, "original_max_position_embeddings": 64}
+    assert hf_config.from_json(TINY | given).rope_scaling["original_max_position_embeddings"] == 64
+
+
+@pytest.mark.parametrize("changes", [{"sliding_window": 4}, {"hidden_size": 30}])
+def test_a_llama_that_transformers_lacks_is_exported_as_mistral_or_refused(changes):
+    exported = hf_config.to_json(tiny(**changes), "float32")
+    assert hf_config.from_json(exported) == tiny(**changes, model_type="mistral")
+    with pytest.raises(ValueError, match=next(iter(changes))):
+        hf_config.check_exportable(tiny(**changes, attention_bias=True))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (GEMMA | {"hidden_size": 30}, "hidden_size"),
+        ({"model_type": "phi3", "rope_scaling": LINEAR}, "linear"),
+    ],
+)
+def test_what_transformers_would_not_load_is_not_exported(changes, message):
+    with pytest.raises(ValueError, match=message):
+        hf_config.check_exportable(tiny(**changes))
 
 
 @pytest.mark.parametrize(
@@ -100,6 +147,8 @@ def test_a_llama_with_a_window_is_exported_as_mistral():
         ("llama-3.1-8b", 8_030_261_248),
         ("llama-3.1-70b", 70_553_706_496),
         ("smollm2-135m", 134_515_008),
+        ("gemma-3-1b", 999_885_952),
+        ("olmo-2-1b", 1_484_916_736),
     ],
 )
 def test_a_preset_has_the_published_number_of_parameters(name, published):

@@ -16,6 +16,8 @@ from coda_jax.models import Llama, layers, reference
 from coda_jax.models.layers.attention import Attention
 from coda_jax.models.presets import PRESETS
 from tests.models.helpers import (
+    NEWER_FAMILIES,
+    adapted,
     batch,
     bind,
     block_results,
@@ -43,12 +45,28 @@ FAMILIES = {
     "qwen3": small(model_type="qwen3", head_dim=128, tie_word_embeddings=True),
     "smollm2": dataclasses.replace(PRESETS["smollm2-135m"], vocab_size=256, num_hidden_layers=1),
 }
+_LONGROPE = NEWER_FAMILIES["phi3"]["rope_scaling"] | {
+    "short_factor": [1.0] * 48,
+    "long_factor": [4.0] * 48,
+}
+FAMILIES |= {
+    name: small(**NEWER_FAMILIES[name] | changes)
+    for name, changes in {
+        "gemma3_text": {"head_dim": 256, "num_key_value_heads": 1, "sliding_window": 48},
+        "olmo2": {"head_dim": 128},
+        "olmo3": {"head_dim": 128, "sliding_window": 48},
+        "phi3": {"hidden_size": 256, "head_dim": 128, "rope_scaling": _LONGROPE},
+        "smollm3": {},
+        "granite": {},
+    }.items()
+}
 
 
-def assert_within_twice(title, found, plain, exact):
+def assert_within_twice(title, found, plain, exact, precision=None):
     """Against float32, each array's error is at most twice that of `plain`."""
     ours, theirs = errors(found, exact), errors(plain, exact)
-    assert all(0 < error < 0.05 for error in theirs.values()), theirs
+    # Rounding two factors to e4m3 is an error of 0.04, and a gradient passes through many GEMMs.
+    assert all(0 < error < (0.5 if precision else 0.05) for error in theirs.values()), theirs
     ratios = {name: round(ours[name] / theirs[name], 3) for name in ours}
     output = ratios["['out']"]
     gradients = [ratio for name, ratio in ratios.items() if name != "['out']"]
@@ -70,16 +88,32 @@ def test_the_block_is_within_twice_the_error_of_plain_jax(family, dtype):
     assert_within_twice(f"{family} block in {dtype}", block_results(block, x), plain, exact)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_matches_its_xla_path(family):
-    tokens, labels = batch(FAMILIES[family], ROWS)
-    kernels, xla = (
-        build(FAMILIES[family], dtype=jnp.bfloat16, implementation=name)
+def assert_like_its_xla_path(family, precision, prepare):
+    config, data = FAMILIES[family], batch(FAMILIES[family], ROWS)
+    options = {"dtype": jnp.bfloat16, "precision": precision}
+    found, plain = (
+        token_losses(prepare(build(config, implementation=name, **options)), *data)
         for name in ("mosaic", "xla")
     )
-    found, plain = (token_losses(model, tokens, labels) for model in (kernels, xla))
-    exact = reference_token_losses(xla, tokens, labels)
-    assert_within_twice(f"{family} model against its XLA path", found, plain, exact)
+    exact = reference_token_losses(prepare(build(config)), *data)
+    title = f"{family} model in {precision or 'bfloat16'} against its XLA path"
+    assert_within_twice(title, found, plain, exact, precision)
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [*((name, None) for name in FAMILIES), *((name, "fp8") for name in ("llama", *NEWER_FAMILIES))],
+)
+def test_each_family_matches_its_xla_path(family, precision):
+    assert_like_its_xla_path(family, precision, lambda model: model)
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [("llama", None), ("llama", "fp8"), ("gemma3_text", None), ("olmo2", "fp8"), ("phi3", None)],
+)
+def test_adapters_match_their_xla_path(family, precision):
+    assert_like_its_xla_path(family, precision, functools.partial(adapted, rank=16))
 
 
 @pytest.mark.parametrize(

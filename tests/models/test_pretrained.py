@@ -1,60 +1,72 @@
-import functools
 import json
 import tracemalloc
-from pathlib import Path
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+import safetensors
+from safetensors.numpy import load_file
 
-from coda_jax.models import Llama, layers, reference
-from coda_jax.models.hf import checkpoint
+from coda_jax.models import Llama, layers, naming
+from coda_jax.models.hf import checkpoint, loading
 from coda_jax.models.hf import config as hf_config
 from tests.models.fixtures import seeded
-from tests.models.helpers import build, tiny
+from tests.models.helpers import (
+    RECORDS,
+    abstract,
+    assert_as_recorded,
+    build,
+    tiny,
+    write_checkpoint,
+)
 
-FAMILIES = json.loads((Path(__file__).parent / "fixtures" / "families.json").read_text())
 EMBEDDING = "model.embed_tokens.weight"
 
-
-def write_checkpoint(folder, family, changes=None):
-    """The checkpoint that `transformers` was run on. A change to None removes a tensor."""
-    record = FAMILIES[family]
-    tensors = {name: seeded.tensor(name, shape) for name, shape in record["shapes"].items()}
-    tensors = {name: a for name, a in (tensors | (changes or {})).items() if a is not None}
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(record["config_v5"]))
-    return tensors
+pytestmark = pytest.mark.filterwarnings("error:ignoring", "ignore:reading only the text model")
 
 
 @pytest.mark.usefixtures("exact_float32")
-@pytest.mark.parametrize("family", FAMILIES)
-def test_losses_match_transformers(family, tmp_path):
-    record = FAMILIES[family]
+@pytest.mark.parametrize("family", RECORDS)
+def test_losses_and_gradients_match_transformers(family, tmp_path):
     write_checkpoint(tmp_path, family)
     model = Llama.from_pretrained(tmp_path, dtype=jnp.float32)
-    assert model.config == hf_config.from_json(record["config_v4"])
-
-    @jax.jit
-    def both(model, tokens, labels):
-        plain = functools.partial(reference.loss, model.config, layers.parameters(model))
-        return [loss(tokens, labels, reduction="none")[0] for loss in (model.loss, plain)]
-
-    tokens = np.array([record["tokens"]])
-    for losses in both(model, tokens[:, :-1], tokens[:, 1:]):
-        np.testing.assert_allclose(losses, record["losses"], rtol=0, atol=1e-3)
+    assert model.config == hf_config.from_json(RECORDS[family]["config_v4"])
+    assert_as_recorded(model, RECORDS[family])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(RECORDS.keys() - {"gemma3"}))
 def test_an_export_holds_what_was_read(family, tmp_path):
     tensors = write_checkpoint(tmp_path, family)
     model = Llama.from_pretrained(tmp_path)
     model.save_pretrained(tmp_path / "new" / "export")
     chex.assert_trees_all_equal(load_file(tmp_path / "new/export/model.safetensors"), tensors)
     assert checkpoint.read_config(tmp_path / "new/export") == model.config
+
+
+def test_a_multimodal_checkpoint_is_exported_as_its_text_model(tmp_path):
+    tensors = write_checkpoint(tmp_path, "gemma3")
+    with pytest.warns(UserWarning, match="vision tower is left out") as said:
+        Llama.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert len(said) == 1
+    text = {key: a for key, a in tensors.items() if key.startswith("language_model")}
+    expected = {naming.qualified(naming.unqualified(key)): a for key, a in text.items()}
+    assert expected.keys() == RECORDS["gemma3-text"]["shapes"].keys()
+    chex.assert_trees_all_equal(load_file(tmp_path / "model.safetensors"), expected)
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "gemma3_text"
+
+
+def test_an_export_in_another_dtype(tmp_path):
+    tensors = write_checkpoint(tmp_path, "phi3")
+    model = Llama.from_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, jnp.bfloat16)
+    expected = {key: a.astype(jnp.bfloat16) for key, a in tensors.items()}
+    chex.assert_trees_all_equal(load_file(tmp_path / "model.safetensors"), expected, strict=True)
+    assert json.loads((tmp_path / "config.json").read_text())["torch_dtype"] == "bfloat16"
+    model.norm.weight[0] = 1e6
+    with pytest.raises(ValueError, match="too large for float16"):
+        model.save_pretrained(tmp_path, jnp.float16)
 
 
 def test_shards_replace_an_earlier_export_and_are_read_onto_a_mesh(tmp_path, monkeypatch):
@@ -94,7 +106,7 @@ def test_a_failed_export_leaves_the_earlier_one(tmp_path, monkeypatch):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
     def disk_full(*args, **kwargs):
-        raise OSError("No space left on device")
+        raise safetensors.SafetensorError("No space left on device")
 
     monkeypatch.setattr("safetensors.numpy.save_file", disk_full)
     with pytest.raises(OSError, match="No space"):
@@ -106,16 +118,14 @@ def test_reading_holds_about_one_tensor_besides_the_model(tmp_path):
     config = tiny(hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
     model = build(config, param_dtype=jnp.bfloat16)
     model.save_pretrained(tmp_path)
-    expected = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, jnp.float32), layers.parameters(model)
-    )
+    model = abstract(config)
     tracemalloc.start()
     try:
-        params = checkpoint.read_parameters(tmp_path, expected)
+        loading.read_base(model, tmp_path)
         kept, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert 0 < peak - kept <= 2 * max(a.nbytes for a in jax.tree.leaves(params))
+    assert 0 < peak - kept <= 2 * max(a.nbytes for a in jax.tree.leaves(model))
 
 
 TABLE = seeded.tensor(EMBEDDING, (97, 64))

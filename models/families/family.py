@@ -1,0 +1,79 @@
+"""The record that describes a family of models."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+type Json = dict[str, Any]
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class Norms(NamedTuple):
+    """The names of a sublayer's norms: on its input, and on its output before the residual sum."""
+
+    before: str | None = None
+    after: str | None = None
+
+
+_BEFORE_ATTENTION, _BEFORE_MLP = Norms("input_layernorm"), Norms("post_attention_layernorm")
+
+
+class Multimodal(NamedTuple):
+    """A checkpoint that holds the family's model under `text_config`, beside modules left out."""
+
+    model_type: str
+    architecture: str
+    left_out: tuple[str, ...]
+
+
+def _unchanged(settings: Json) -> None:
+    pass
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Family:
+    """How a family differs from Llama, which every default describes.
+
+    Attributes:
+        model_type, architecture: Its names in `config.json`.
+        attention_norms, mlp_norms: Where the norms of the two sublayers stand.
+        qk_norm: Whether Q and K are normalised, over each "head" or the whole "projection".
+        gain_offset: What a norm adds to its stored weight.
+        activation: The function on the MLP's gate.
+        qkv_bias: Whether Q, K and V always have biases.
+        scales_embedding: Whether embeddings are multiplied by the root of `hidden_size`.
+        settings: The optional fields of `LlamaConfig` that it has, each with the value that fills
+            the field when it is None.
+        defaults: What `transformers` assumes for a key that `config.json` lacks, where that differs
+            from `LlamaConfig`.
+        read: Edits a `config.json` in place, from the family's spelling to `LlamaConfig`'s.
+        write: The reverse. It raises `ValueError` for what `transformers` would not load.
+        joined: The projections that a checkpoint stores as one tensor, one above the other.
+        multimodal: Another kind of checkpoint that holds such a model.
+    """
+
+    model_type: str
+    architecture: str
+
+    attention_norms: Norms = _BEFORE_ATTENTION
+    mlp_norms: Norms = _BEFORE_MLP
+    qk_norm: Literal["head", "projection"] | None = None
+    gain_offset: float = 0.0
+    activation: Literal["silu", "gelu_pytorch_tanh"] = "silu"
+    qkv_bias: bool = False
+    scales_embedding: bool = False
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    read: Callable[[Json], None] = _unchanged
+    write: Callable[[Json], None] = _unchanged
+    joined: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    multimodal: Multimodal | None = None
+
+
+def every[T](interval: object, name: str, usual: T, last: T) -> tuple[T, ...]:
+    """A pattern of `interval` layers whose last one differs. `name` is the key that gave it."""
+    if not isinstance(interval, int) or interval < 1:
+        raise ValueError(f"{name} must be a positive integer, got {interval!r}")
+    return (usual,) * (interval - 1) + (last,)

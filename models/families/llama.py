@@ -1,0 +1,47 @@
+"""Llama 2 and 3, SmolLM2, and Mistral, which is a Llama with a window."""
+
+from coda_jax.models.families.family import Family, Json
+
+
+def _read(settings: Json) -> None:
+    if (window := settings.get("sliding_window")) is not None:
+        raise ValueError(
+            f"sliding_window = {window!r} is ambiguous for model_type 'llama', whose attention "
+            "has none in transformers: remove it, or use model_type 'mistral'"
+        )
+
+
+def _write(settings: Json) -> None:
+    """What `transformers` refuses in a Llama, it takes in a Mistral."""
+    if settings["sliding_window"] is not None:
+        peculiarity = "a sliding_window"
+    elif settings["hidden_size"] % settings["num_attention_heads"]:
+        peculiarity = "a hidden_size that is no multiple of num_attention_heads"
+    else:
+        del settings["sliding_window"]
+        return
+    if settings["attention_bias"]:
+        raise ValueError(f"transformers has no Llama with attention_bias and {peculiarity}")
+    settings.update(model_type=MISTRAL.model_type, architectures=[MISTRAL.architecture])
+
+
+LLAMA = Family(
+    model_type="llama",
+    architecture="LlamaForCausalLM",
+    settings={"attention_bias": False, "sliding_window": None},
+    defaults={"bos_token_id": 1, "eos_token_id": 2},
+    read=_read,
+    write=_write,
+)
+
+MISTRAL = Family(
+    model_type="mistral",
+    architecture="MistralForCausalLM",
+    settings={"sliding_window": None},
+    defaults={
+        **LLAMA.defaults,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+    },
+)

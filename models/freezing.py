@@ -1,0 +1,67 @@
+"""Frozen parameters: not trained, and held once, in the form that the GEMMs read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import jax
+from flax import nnx
+
+import coda_jax as coda
+from coda_jax.models import layers, naming
+from coda_jax.models.architecture import family_of
+from coda_jax.models.layers import FrozenParam
+
+if TYPE_CHECKING:
+    from coda_jax.models.layers.block import LlamaBlock
+    from coda_jax.models.llama import Llama
+
+
+def freeze[Model: (Llama, LlamaBlock)](
+    model: Model, names: str | Iterable[str] | None = None, *, train: str | Iterable[str] = ()
+) -> Model:
+    """Stops parameters from being trained, in place, and returns `model`.
+
+    They are then no `nnx.Param`s. A frozen matrix is held in the model's `dtype`, and a block's is
+    quantised if the block's `precision` is "fp8", so that no step has to cast it.
+
+    Args:
+        model: A `Llama` or a `LlamaBlock`.
+        names: The parameters to freeze, as whole words of their dotted names, with wildcards:
+            "embed_tokens", "layers.0", "*norm". By default all. Adapters are never frozen.
+        train: Exceptions, named in the same way. Any of these that is frozen is thawed.
+    """
+    trained = choose(model, "train", train)
+    chosen = choose(model, "names", "*" if names is None else names)
+    for name, slot in layers.slots(model).items():
+        if name in trained and isinstance(slot.variable, FrozenParam):
+            slot.put(nnx.Param(slot.array().astype(model.param_dtype)))
+        elif name in chosen and name not in trained and not _is_held(model, slot.variable):
+            slot.put(FrozenParam(held(model, name, slot.array())))
+    return model
+
+
+def _is_held(model: Llama | LlamaBlock, variable: nnx.Variable) -> bool:
+    """Whether it is quantised as the model asks. Doing that again could round it again."""
+    value = variable.get_value()
+    return isinstance(value, coda.Frozen) and value.precision == model.precision
+
+
+def choose(model: Llama | LlamaBlock, argument: str, patterns: str | Iterable[str]) -> set[str]:
+    """The parameters, adapters aside, that `patterns` name, also by their names in a checkpoint."""
+    own = [name for name, slot in layers.slots(model).items() if not slot.is_adapter]
+    known = {name: [name] for name in own} | naming.stored_together(own, family_of(model.config))
+    if naming.EMBEDDING in known:
+        known.setdefault(naming.HEAD, [naming.EMBEDDING])
+    return naming.select(argument, patterns, known)
+
+
+def held(model: Llama | LlamaBlock, name: str, array: jax.Array) -> jax.Array | coda.Frozen:
+    """The form in which `model` holds the parameter `name` once it is frozen."""
+    if array.ndim < 2:
+        return array
+    array = array.astype(model.dtype)
+    if model.precision is None or name in (naming.EMBEDDING, naming.HEAD):
+        return array
+    return coda.freeze(array, transposed=True, precision=model.precision)

@@ -1,0 +1,127 @@
+"""A block's arithmetic: attention and the MLP, as one chain of fused GEMMs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TypedDict
+
+import jax
+import jax.numpy as jnp
+
+import coda_jax as coda
+from coda_jax.models.architecture import attention_scale, family_of
+from coda_jax.models.config import LlamaConfig
+from coda_jax.models.families import Norms
+from coda_jax.models.layers import Params
+from coda_jax.models.layers.context import Context
+
+type Weight = jax.Array | coda.Frozen | coda.LowRank
+
+_GATED_LINEAR: dict[str, Callable[..., jax.Array]] = {
+    "silu": coda.linear_swiglu,
+    "gelu_pytorch_tanh": functools.partial(coda.linear_glu, activation=jax.nn.gelu),
+}
+
+
+class _Options(TypedDict):
+    transposed: bool
+    implementation: coda.Implementation | None
+    precision: coda.Precision | None
+
+
+def gain(config: LlamaConfig, weight: jax.Array) -> jax.Array:
+    """What a norm with this stored weight multiplies by."""
+    offset = family_of(config).gain_offset
+    return (
+        weight.astype(jnp.promote_types(weight.dtype, jnp.float32)) + offset if offset else weight
+    )
+
+
+def adapted(weight: jax.Array | coda.Frozen, factors: Params, scale: float) -> Weight:
+    """`weight`, with the low-rank pair in `factors` if there is one."""
+    if "lora_B" not in factors:
+        return weight
+    return coda.LowRank(weight, factors["lora_A"], factors["lora_B"], scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sublayers:
+    """A block's static settings. Its methods take the parameters, as `layers.operands` has them."""
+
+    config: LlamaConfig
+    implementation: coda.Implementation | None
+    precision: coda.Precision | None
+    recompute_swiglu: bool
+    lora_scale: float
+
+    def __call__(self, params: Params, x: coda.Stream, context: Context) -> coda.Stream:
+        return self.mlp(params, self.attention(params, x, context))
+
+    def attention(self, params: Params, x: coda.Stream, context: Context) -> coda.Stream:
+        family, group, size = family_of(self.config), params["self_attn"], self.config.head_dim
+        norm = self._norm(params, family.attention_norms.before)
+
+        def rotated(name: str, norm_name: str) -> jax.Array:
+            qk_norm = self._norm(group, norm_name if family.qk_norm else None)
+            return coda.linear_rope(
+                *(x, self._weight(group, name), context.rope_table),
+                head_size=size,
+                norm=norm,
+                bias=group[name].get("bias"),
+                head_norm=qk_norm if family.qk_norm == "head" else None,
+                projection_norm=qk_norm if family.qk_norm == "projection" else None,
+                **self._options,
+            )
+
+        q, k = rotated("q_proj", "q_norm"), rotated("k_proj", "k_norm")
+        w_v, bias = self._weight(group, "v_proj"), group["v_proj"].get("bias")
+        v = coda.linear(x, w_v, norm=norm, bias=bias, **self._options)
+        attended = context.attention(q, k, v, size, attention_scale(self.config))
+        return self._add(params, family.attention_norms, group, "o_proj", attended, x)
+
+    def mlp(self, params: Params, x: coda.Stream) -> coda.Stream:
+        family, group = family_of(self.config), params["mlp"]
+        hidden = _GATED_LINEAR[family.activation](
+            *(x, self._weight(group, "gate_proj"), self._weight(group, "up_proj")),
+            norm=self._norm(params, family.mlp_norms.before),
+            recompute=self.recompute_swiglu,
+            **self._options,
+        )
+        return self._add(params, family.mlp_norms, group, "down_proj", hidden, x)
+
+    def _add(
+        self, params: Params, norms: Norms, group: Params, name: str, y: jax.Array, x: coda.Stream
+    ) -> coda.Stream:
+        """Ends a sublayer: projects `y` by `group[name]`, and adds that to the stream `x`."""
+        w, bias = self._weight(group, name), group[name].get("bias")
+        scale, norm = self.config.residual_multiplier, self._norm(params, norms.after)
+        if norm is None:
+            return coda.linear_residual(y, w, x, bias=bias, scale=scale, **self._options)
+        norm = coda.RMSNorm(scale * norm.weight, norm.eps)
+        return coda.linear_norm_residual(y, w, norm, x, bias=bias, **self._options)
+
+    def _norm(self, group: Params, name: str | None) -> coda.RMSNorm | None:
+        if name is None:
+            return None
+        return coda.RMSNorm(gain(self.config, group[name]["weight"]), self.config.rms_norm_eps)
+
+    def _weight(self, group: Params, name: str) -> Weight:
+        # Projections that a checkpoint joins share the `lora_A` of the joined one.
+        joined = (key for key, parts in family_of(self.config).joined.items() if name in parts)
+        factors = group[name] | group.get(next(joined, None), {})
+        return adapted(group[name]["weight"], factors, self.lora_scale)
+
+    @property
+    def _options(self) -> _Options:
+        return _Options(
+            transposed=True, implementation=self.implementation, precision=self.precision
+        )
+
+
+# Under one `jit`, so that all the layers of one kind share one trace and one lowering.
+@functools.partial(jax.jit, static_argnames=("sublayers", "remat"))
+def llama_block(
+    sublayers: Sublayers, params: Params, x: coda.Stream, context: Context, remat: bool
+) -> coda.Stream:
+    fused = coda.chain(sublayers.__call__)
+    return (jax.checkpoint(fused) if remat else fused)(params, x, context)

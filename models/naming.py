@@ -1,0 +1,64 @@
+"""Parameters' dotted names: choosing some by a pattern, and what a checkpoint calls them."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping
+
+from coda_jax.models.families import Family
+
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+def stored_together(names: Iterable[str], family: Family) -> dict[str, list[str]]:
+    """Each tensor's name in the family's layout, with the `names` that it stacks, in order.
+
+    >>> from coda_jax.models.families import FAMILIES
+    >>> stored_together(["mlp.up_proj.weight", "mlp.gate_proj.weight"], FAMILIES["phi3"])
+    {'mlp.gate_up_proj.weight': ['mlp.gate_proj.weight', 'mlp.up_proj.weight']}
+    """
+    whole = {part: name for name, parts in family.joined.items() for part in parts}
+    place = {part: i for parts in family.joined.values() for i, part in enumerate(parts)}
+    tensors: dict[str, list[str]] = {}
+    for name in names:
+        stored = ".".join(whole.get(word, word) for word in name.split("."))
+        tensors.setdefault(stored, []).append(name)
+    for parts in tensors.values():
+        parts.sort(key=lambda name: [place.get(word, 0) for word in name.split(".")])
+    return tensors
+
+
+def qualified(name: str, *, multimodal: bool = False) -> str:
+    """The name of a parameter or a module within the model of `transformers`."""
+    if name.startswith("lm_head"):
+        return name
+    return f"model.language_model.{name}" if multimodal else f"model.{name}"
+
+
+def unqualified(key: str) -> str:
+    """A tensor's name without the wrappers that `transformers` and PEFT put before it."""
+    words = key.split(".")
+    while len(words) > 1 and words[0] in ("base_model", "model", "language_model"):
+        del words[0]
+    return ".".join(words)
+
+
+def select(
+    argument: str, patterns: str | Iterable[str], known: Mapping[str, Iterable[str]]
+) -> set[str]:
+    """What `known` lists under the names that `patterns` match.
+
+    A pattern matches whole words of a name, and may have a shell's wildcards: "q_proj",
+    "layers.0" and "*norm" are patterns. One that matches nothing is an error in `argument`.
+    """
+    chosen: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"{argument} must hold names, got {pattern!r}")
+        wanted = f"*.{unqualified(pattern)}.*"
+        found = [name for name in known if fnmatch.fnmatchcase(f".{name}.", wanted)]
+        if not found:
+            modules = (name.removesuffix(".weight").removesuffix(".bias") for name in known)
+            choices = ", ".join(sorted({module.rpartition(".")[2] for module in modules}))
+            raise ValueError(f"{argument}: {pattern!r} matches nothing. This model has {choices}")
+        chosen.update(*(known[name] for name in found))
+    return chosen
