@@ -1,66 +1,99 @@
 """One optimizer step, over micro-batches."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 import optax
 
-from coda_jax.models.data.rows import IGNORED
+from coda_jax.model_support import hoist_weights
+from coda_jax.models.labels import counted
 
 Batch = Mapping[str, jax.Array]
-SummedLoss = Callable[[Any, Batch], jax.Array]
+Metrics = dict[str, jax.Array]
+SummedLoss = Callable[..., jax.Array | tuple[jax.Array, Metrics]]
 
 # cuBLAS is faster than XLA's Triton GEMMs at a Transformer's shapes. Other backends ignore this.
 COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 class TrainState(NamedTuple):
-    params: Any
+    params: chex.ArrayTree
     opt_state: optax.OptState
+
+
+def count_tokens(batch: Batch) -> jax.Array:
+    """How many tokens of `batch` count towards its loss."""
+    return jnp.sum(counted(batch["labels"], batch.get("segment_ids")))
 
 
 def make_train_step(
     summed_loss: SummedLoss, optimizer: optax.GradientTransformation
 ) -> jax.stages.Wrapped:
-    """Builds the jitted `step(state, batch) -> (state, metrics)`, which donates `state`.
+    """Builds a jitted `step(state, batch, *constants) -> (state, metrics)` that donates `state`.
 
     Args:
-      summed_loss: `(params, micro_batch) -> loss`, summed over the labels that are not -100.
+      summed_loss: `(params, micro_batch, *constants) -> loss`, summed over the tokens that count:
+        those whose label is not -100 and whose `"segment_ids"`, if given, are not 0. It may also
+        return `(loss, extras)`, with a dict of further metrics.
       optimizer: applied once, to the gradient of the mean loss of the whole batch.
 
     `batch` is a dict of arrays of shape `[micro-batches, rows, length]`, one of them `"labels"`.
-    `metrics` holds the mean `"loss"`, the `"grad_norm"` and the number of counted `"tokens"`.
-    Every counted token weighs the same, however the batch is divided.
+    Every counted token weighs the same, however the batch is divided. `constants`, such as frozen
+    weights, get no gradient and are not donated. FP8 weights are quantised once for all the
+    micro-batches.
+
+    `metrics` holds the mean `"loss"`, the `"grad_norm"`, the number of counted `"tokens"`, and each
+    of the extras, summed over the micro-batches in float32.
     """
 
-    def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
+    def train_step(
+        state: TrainState, batch: Batch, *constants: chex.ArrayTree
+    ) -> tuple[TrainState, Metrics]:
         chex.assert_rank(
             batch["labels"], 3, custom_message="labels must be [micro-batches, rows, length]"
         )
-        tokens = jnp.sum(batch["labels"] != IGNORED)
+        tokens = count_tokens(batch)
         weight = 1 / jnp.maximum(tokens, 1).astype(jnp.float32)
-        share = jax.value_and_grad(lambda params, micro: weight * summed_loss(params, micro))
-        loss, grads = _accumulate(share, state.params, batch)
+
+        def share(params: optax.Params, micro: Batch) -> tuple[jax.Array, Metrics]:
+            result = summed_loss(params, micro, *constants)
+            loss, extras = result if isinstance(result, tuple) else (result, {})
+            return weight * loss, _checked(extras) | {"loss": weight * loss}
+
+        grads, metrics = _accumulate(jax.grad(share, has_aux=True), state.params, batch)
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
         state = TrainState(optax.apply_updates(state.params, updates), opt_state)
-        return state, {"loss": loss, "grad_norm": optax.tree.norm(grads), "tokens": tokens}
+        return state, metrics | {"grad_norm": optax.tree.norm(grads), "tokens": tokens}
 
     return jax.jit(train_step, donate_argnums=0, compiler_options=COMPILER_OPTIONS)
 
 
+def _checked(extras: Metrics) -> Metrics:
+    if not isinstance(extras, Mapping):
+        raise TypeError(f"summed_loss must return its extra metrics in a dict, got {type(extras)}")
+    if taken := sorted(extras.keys() & {"loss", "grad_norm", "tokens"}):
+        raise ValueError(f"the step reports {taken} itself: give the extra metrics other names")
+    return jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), dict(extras))
+
+
 def _accumulate(
-    share: Callable[[Any, Batch], tuple[jax.Array, Any]], params: Any, batch: Batch
-) -> tuple[jax.Array, Any]:
-    """Sums the micro-batches' shares of the loss and of the gradient, in float32."""
+    gradient: Callable[[optax.Params, Batch], tuple[optax.Updates, Metrics]],
+    params: optax.Params,
+    batch: Batch,
+) -> tuple[optax.Updates, Metrics]:
+    """Sums the micro-batches' shares of the gradient and of the metrics, in float32."""
+    first = jax.tree.map(lambda array: array[0], batch)
     if len(batch["labels"]) == 1:
-        return share(params, jax.tree.map(lambda array: array[0], batch))
+        return gradient(params, first)
+    of_micro_batch = hoist_weights(functools.partial(gradient, params), first)
 
-    def add(total: Any, micro: Batch) -> tuple[Any, None]:
-        return optax.tree.add(total, optax.tree.cast(share(params, micro), jnp.float32)), None
+    def add(total: optax.Updates, micro: Batch) -> tuple[optax.Updates, Metrics]:
+        grads, metrics = of_micro_batch(micro)
+        return optax.tree.add(total, optax.tree.cast(grads, jnp.float32)), metrics
 
-    zero = jnp.zeros((), jnp.float32), optax.tree.zeros_like(params, jnp.float32)
-    (loss, grads), _ = jax.lax.scan(add, zero, batch)
-    return loss, optax.tree.cast_like(grads, params)
+    grads, metrics = jax.lax.scan(add, optax.tree.zeros_like(params, jnp.float32), batch)
+    return optax.tree.cast_like(grads, params), jax.tree.map(lambda each: each.sum(0), metrics)
