@@ -1,14 +1,15 @@
 """The command `coda-jax`."""
 
 import io
+import logging
 import sys
 
 import typer
 
-from coda_jax.models.cli.messages import errors_as_messages
+from coda_jax.models.cli.cache import use_compilation_cache
 from coda_jax.models.cli.records import takes_flags
 from coda_jax.models.cli.tuning import TuneOptions, tune_model
-from coda_jax.models.training import run
+from coda_jax.models.training import evaluation, run
 from coda_jax.models.training.options import TrainOptions
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -20,15 +21,20 @@ def _commands() -> None:
 
 
 @app.command()
-@errors_as_messages()
 @takes_flags(TrainOptions)
 def train(options: TrainOptions) -> None:
     """Train or fine-tune a model. With no options: a small one, on Python's standard library."""
     run.train(options)
 
 
+@app.command("eval")
+@takes_flags(evaluation.EvalOptions, without=evaluation.TRAINING_ONLY)
+def evaluate(options: evaluation.EvalOptions) -> None:
+    """Print the loss and the perplexity of a model, an adapter or a run on --data."""
+    evaluation.evaluate(options)
+
+
 @app.command()
-@errors_as_messages()
 @takes_flags(TuneOptions)
 def tune(options: TuneOptions) -> None:
     """Measure tile configs for a model's shapes on this GPU. It takes a few minutes."""
@@ -39,4 +45,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A file's name that the locale cannot spell must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Orbax and its tasks log pages of tracebacks for a failure that the command reports itself.
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    use_compilation_cache()
     app(prog_name="coda-jax")

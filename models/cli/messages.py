@@ -1,27 +1,34 @@
-"""Shows what a user can put right as a short message and an exit status."""
+"""Shows a warning as one line, and what a user can put right as a message and an exit status."""
 
 import contextlib
+import functools
+import warnings
 from collections.abc import Iterator
 
 import jax
 import typer
 
 from coda_jax.models.data.errors import InputError
+from coda_jax.models.training import memory
 from coda_jax.models.training.loop import Diverged
 
 
 @contextlib.contextmanager
-def errors_as_messages() -> Iterator[None]:
+def as_messages() -> Iterator[None]:
+    show_once = functools.cache(lambda text: typer.echo(f"warning: {text}", err=True))
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: show_once(
+                " ".join(str(message).split())
+            )
+            yield
     except BrokenPipeError:
         raise
     except (InputError, OSError, Diverged) as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), err=True)
         raise typer.Exit(3 if isinstance(error, Diverged) else 2) from error
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        advice = "--accumulate, --remat, --loss-chunk and --shard-parameters each save memory."
-        typer.echo(f"error: {error}\n{advice}", err=True)
+        typer.echo(f"error: Out of memory. {error}\n{memory.ADVICE}", err=True)
         raise typer.Exit(1) from error

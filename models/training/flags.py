@@ -19,6 +19,7 @@ class Flag:
         minimum: The least value of a number, which must also be finite.
         maximum: The greatest value of a number.
         needs: The name of another field of the record, without which this one has no effect.
+        excludes: The name of another field of the record, which says the same in another way.
     """
 
     help: str
@@ -26,6 +27,7 @@ class Flag:
     minimum: float | None = None
     maximum: int | None = None
     needs: str | None = None
+    excludes: str | None = None
 
 
 def flag(name: str) -> str:
@@ -88,6 +90,8 @@ def check_flags(options: object) -> None:
             raise InputError(f"{name} must be at most {limits.maximum:,}: {value:,}.")
         if limits.needs is not None and not is_given(limits.needs):
             raise InputError(f"{name} needs {flag(limits.needs)}.")
+        if limits.excludes is not None and is_given(limits.excludes):
+            raise InputError(f"Give {name} or {flag(limits.excludes)}, not both.")
 
 
 class Checked:

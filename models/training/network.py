@@ -1,68 +1,171 @@
-"""A `Llama` as a function of a flat dict of named parameters."""
+"""A `Llama` as a function of its trained parameters, a flat dict by name, and its frozen ones."""
 
-import functools
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from coda_jax.models import layers
+import coda_jax as coda
+from coda_jax.models import add_lora, freeze, freezing
+from coda_jax.models.data.errors import InputError
+from coda_jax.models.hf import loading
 from coda_jax.models.llama import Llama
-from coda_jax.models.training.options import ComputeOptions
-from coda_jax.models.training.origin import Origin, reading_checkpoint
+from coda_jax.models.training.optimizer import Params
+from coda_jax.models.training.options import AdapterOptions, ComputeOptions
+from coda_jax.models.training.origin import Origin, as_input_error
 from coda_jax.models.training.placement import Placement
-from coda_jax.models.training.step import Batch
-
-Params = dict[str, jax.Array]
+from coda_jax.models.training.step import COMPILER_OPTIONS, Batch, count_tokens
 
 
+class Score(NamedTuple):
+    """The mean loss of some batches, and the number of tokens that count in it."""
+
+    loss: float
+    tokens: int
+
+
+@dataclasses.dataclass
 class Network:
-    def __init__(
-        self,
-        origin: Origin,
-        options: ComputeOptions,
-        *,
-        dtype: str,
-        seed: int,
-        max_documents: int | None,
-    ) -> None:
-        self._origin, self._seed = origin, seed
-        self._max_documents, self._chunk_size = max_documents, options.loss_chunk
-        self._build = functools.partial(
-            Llama,
-            origin.config,
-            dtype=jnp.dtype(dtype),
-            implementation=options.implementation,
-            remat=options.remat,
-        )
-        model = nnx.eval_shape(lambda: self._build(rngs=nnx.Rngs(0)))
-        self._graph, state = nnx.split(model)
-        self._structure = jax.tree.structure(state)
-        self.shapes = _named_parameters(model)
-        self._names = tuple(self.shapes)
+    """`trained` and `frozen` describe the two sets of parameters."""
 
-    def initial_parameters(self, placement: Placement) -> Params:
-        """Each device gets only its share: the whole model is never in one place."""
-        if self._origin.folder is not None:
-            with reading_checkpoint():
-                model = Llama.from_pretrained(self._origin.folder, sharding=placement.of_state)
-            return _named_parameters(model)
-        draw = jax.jit(
-            lambda: _named_parameters(self._build(rngs=nnx.Rngs(self._seed))),
-            out_shardings=jax.tree.map(placement.of_state, self.shapes),
-        )
-        return draw()
+    origin: Origin
+    adapters: AdapterOptions
+    compute: ComputeOptions
+    placement: Placement
+    seed: int
+    max_documents: int | None
 
-    def model(self, params: Params) -> Llama:
-        leaves = [params[name] for name in self._names]
-        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves))
-
-    def summed_loss(self, params: Params, batch: Batch) -> jax.Array:
-        return self.model(params).loss(
-            **batch, max_documents=self._max_documents, reduction="sum", chunk_size=self._chunk_size
+    def __post_init__(self) -> None:
+        with as_input_error():
+            # What an adapter trains is known only once it is read, so that model waits for `load`.
+            self._read = self._read_adapted() if self.origin.adapter else None
+            model = self._read or nnx.eval_shape(self._build)
+        self._graph, *parts = nnx.split(model, nnx.Param, ...)
+        trained, self.frozen = self.placement.describe(parts)
+        self._structure = jax.tree.structure(trained)
+        self.trained = _by_name(trained)
+        self.frozen_shapes = {
+            ".".join(map(str, path)): jax.ShapeDtypeStruct(held.get_value().shape, jnp.float32)
+            for path, held in nnx.to_flat_state(self.frozen)
+        }
+        self._names = tuple(self.trained)
+        self._score = jax.jit(
+            lambda params, batch, frozen: (
+                self.summed_loss(params, batch, frozen),
+                count_tokens(batch),
+            ),
+            compiler_options=COMPILER_OPTIONS,
         )
 
+    def load(self) -> tuple[Params, nnx.State]:
+        """The starting parameters, trained and frozen, once. Each device gets only its share."""
+        if self._read is not None:
+            model, self._read = self._read, None
+            return _split(model)
+        shardings = jax.tree.map(lambda array: array.sharding, (self.trained, self.frozen))
+        if self.origin.folder is None:
+            return jax.jit(lambda: _split(self._build()), out_shardings=shardings)()
 
-def _named_parameters(model: Llama) -> Params:
-    nested = layers.parameters(model)
-    return dict(zip(layers.names(nested), jax.tree.leaves(nested), strict=True))
+        def draw_adapters() -> Params:
+            return _by_name(nnx.state(self._build(), nnx.LoRAParam))
+
+        params = self.trained
+        if self.adapters.lora_rank:
+            placed = {name: shardings[0][name] for name in jax.eval_shape(draw_adapters)}
+            params = params | jax.jit(draw_adapters, out_shardings=placed)()
+        model = self.model(params, self.frozen)
+        with as_input_error():
+            loading.read_base(model, self.origin.folder, self.placement.of_state)
+        return _split(model)
+
+    def model(self, params: Params, frozen: nnx.State) -> Llama:
+        trained = jax.tree.unflatten(self._structure, [params[name] for name in self._names])
+        return nnx.merge(self._graph, trained, frozen, copy=True)
+
+    def summed_loss(self, params: Params, batch: Batch, frozen: nnx.State) -> jax.Array:
+        return self.model(params, frozen).loss(
+            **batch,
+            max_documents=self.max_documents,
+            reduction="sum",
+            chunk_size=self.compute.loss_chunk,
+        )
+
+    def score(self, params: Params, frozen: nnx.State, batches: Iterable[Batch]) -> Score:
+        total, tokens = 0.0, 0
+        for batch in batches:
+            loss, count = jax.device_get(self._score(params, batch, frozen))
+            total, tokens = total + float(loss), tokens + int(count)
+        return Score(total / max(tokens, 1), tokens)
+
+    def describe(self) -> str:
+        trained, frozen = (
+            sum(array.size for array in arrays.values())
+            for arrays in (self.trained, self.frozen_shapes)
+        )
+        facts = [self.origin.name, f"{trained + frozen:,} parameters"]
+        facts += [f"{trained:,} of them trained"] * bool(frozen and trained)
+        facts.append("pretrained start" if self.origin.folder else "random start")
+        facts.append(
+            f"{self.compute.dtype}" + " with FP8 GEMMs" * (self.compute.precision != "none")
+        )
+        return ", ".join(facts)
+
+    def _build(self) -> Llama:
+        rngs, options = nnx.Rngs(self.seed), self.adapters
+        model = Llama(self.origin.config, **_arguments(self.compute), rngs=rngs)
+        train = options.unfreeze or ()
+        for name, patterns in (("--freeze", options.freeze or ()), ("--unfreeze", train)):
+            freezing.choose(model, name, patterns)  # So that a refusal names the flag.
+        if options.lora_rank and options.lora_alpha is not None:
+            lora = options.lora_rank, options.lora_alpha, options.lora_targets
+            return add_lora(model, *lora, rngs, rslora=options.rslora, train=train)
+        return freeze(model, options.freeze, train=train) if options.freeze else model
+
+    def _read_adapted(self) -> Llama:
+        arguments = _arguments(self.compute)
+        return Llama.from_pretrained(
+            self.origin.name, **arguments, sharding=self.placement.of_state
+        )
+
+
+def _arguments(options: ComputeOptions) -> dict[str, Any]:
+    """The keywords of `Llama` that these options decide."""
+    return {
+        "dtype": jnp.dtype(options.dtype),
+        "precision": None if options.precision == "none" else options.precision,
+        "implementation": options.implementation,
+        "remat": options.remat,
+    }
+
+
+def describe_implementation(options: ComputeOptions, device: jax.Device) -> str:
+    """Says what runs the GEMMs and why, or refuses options that cannot be met."""
+    possible = coda.default_implementation(jnp.dtype(options.dtype)) == "mosaic"
+    if options.implementation == "mosaic" and not possible:
+        raise InputError(
+            "--implementation mosaic needs a Hopper GPU and --dtype bfloat16. "
+            f"This run has {device.device_kind} and {options.dtype}."
+        )
+    if options.tuning and (options.implementation == "xla" or not possible):
+        raise InputError("--tuning configures the fused kernels, and this run does not use them.")
+    if options.implementation == "xla":
+        return "xla (as requested)"
+    if possible:
+        return "mosaic (the fused kernels)"
+    return "xla (the fused kernels need a Hopper GPU and bfloat16)"
+
+
+def _split(model: Llama) -> tuple[Params, nnx.State]:
+    trained, frozen = nnx.state(model, nnx.Param, ...)
+    return _by_name(trained), frozen
+
+
+def _by_name(state: nnx.State) -> Params:
+    """In the order of `jax.tree.leaves`. Each path ends with the key of a variable's value."""
+    return {
+        jax.tree_util.keystr(path[:-1], simple=True, separator="."): array
+        for path, array in jax.tree.leaves_with_path(state)
+    }

@@ -1,19 +1,25 @@
-"""AdamW with clipping, warm-up and decay."""
-
-from typing import Any
+"""AdamW or Muon, with clipping, warm-up and decay."""
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from coda_jax.models.training.recipe import Optimization
 
+type Params = dict[str, jax.Array]
+type Moments = dict[str, Params]
+
 _FINAL_FRACTION = 0.1
+_TABLES = ("embed_tokens.", "lm_head.")
+# The size of AdamW's updates, to which Muon's are scaled so that both take the same learning rate.
+_UPDATE_RMS = 0.2
 
 
 def make_schedule(recipe: Optimization) -> optax.Schedule:
     """The learning rate after a given number of finished steps. It is never zero."""
     peak, warmup = recipe.learning_rate, recipe.warmup_steps
-    span = max(recipe.steps - warmup - 1, 1)
+    # Optax counts in 32 bits, so no run gets further than this.
+    span = min(max(recipe.steps - warmup - 1, 1), 2**31 - 1)
     decay = {
         "cosine": optax.cosine_decay_schedule(peak, span, alpha=_FINAL_FRACTION),
         "linear": optax.linear_schedule(peak, peak * _FINAL_FRACTION, span),
@@ -26,12 +32,67 @@ def make_schedule(recipe: Optimization) -> optax.Schedule:
 
 
 def make_optimizer(recipe: Optimization) -> optax.GradientTransformation:
+    """Muon needs a flat dict of parameters by name, and leaves tables and vectors to AdamW."""
     clip = optax.clip_by_global_norm(recipe.clip_norm) if recipe.clip_norm else optax.identity()
-    adamw = optax.adamw(
-        make_schedule(recipe), b1=0.9, b2=0.95, weight_decay=recipe.weight_decay, mask=_matrices
-    )
-    return optax.chain(clip, adamw)
+    schedule, decay = make_schedule(recipe), recipe.weight_decay
+    adamw = optax.adamw(schedule, b1=0.9, b2=0.95, weight_decay=decay, mask=_matrices)
+    if recipe.optimizer == "adamw":
+        return optax.chain(clip, adamw)
+    muon = optax.contrib.muon(schedule, weight_decay=decay, consistent_rms=_UPDATE_RMS)
+    both = optax.partition({"muon": _sharded_by_compiler(muon), "adamw": adamw}, _choose_optimizer)
+    return optax.chain(clip, both)
 
 
-def _matrices(params: Any) -> Any:
+def moments(opt_state: optax.OptState) -> Moments:
+    """The optimizer's arrays by parameter: `adam_mu`, `adam_nu` and `muon_mu`, unless empty."""
+    groups: Moments = {}
+    for path, array in jax.tree.leaves_with_path(opt_state):
+        if place := _place(path):
+            groups.setdefault(place[0], {})[place[1]] = array
+    return groups
+
+
+def resumed_state(
+    optimizer: optax.GradientTransformation, params: Params, stored: Moments, step: int
+) -> optax.OptState:
+    """The optimizer's state after `step` steps, from what `moments` took out of it."""
+
+    def resume(path: jax.tree_util.KeyPath, initial: jax.Array) -> jax.Array:
+        if place := _place(path):
+            return stored[place[0]][place[1]]
+        return jnp.full_like(initial, step) if path[-1].name == "count" else initial
+
+    return jax.tree.map_with_path(resume, optimizer.init(params))
+
+
+def _place(path: jax.tree_util.KeyPath) -> tuple[str, str] | None:
+    """The group and the parameter of a moment, from its path in Optax's state."""
+    if not isinstance(path[-1], jax.tree_util.DictKey):
+        return None
+    owner = "muon" if jax.tree_util.DictKey("muon") in path else "adam"
+    return f"{owner}_{path[-2].name}", path[-1].key
+
+
+def _matrices(params: optax.Params) -> optax.Params:
     return jax.tree.map(lambda param: param.ndim >= 2, params)
+
+
+def _choose_optimizer(params: Params) -> dict[str, str]:
+    return {
+        name: "muon" if param.ndim == 2 and not name.startswith(_TABLES) else "adamw"
+        for name, param in params.items()
+    }
+
+
+def _sharded_by_compiler(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Muon multiplies a matrix by its transpose, for which an explicit mesh infers no sharding."""
+
+    def update(
+        grads: optax.Updates, state: optax.OptState, params: optax.Params
+    ) -> tuple[optax.Updates, optax.OptState]:
+        if not jax.sharding.get_abstract_mesh().explicit_axes:
+            return inner.update(grads, state, params)
+        shardings = jax.tree.map(lambda array: jax.typeof(array).sharding, (grads, state))
+        return jax.sharding.auto_axes(inner.update, out_sharding=shardings)(grads, state, params)
+
+    return optax.GradientTransformation(inner.init, update)

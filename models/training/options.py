@@ -4,13 +4,16 @@ import dataclasses
 from pathlib import Path
 from typing import Annotated, Literal
 
+import coda_jax as coda
 from coda_jax.models.data.errors import InputError
 from coda_jax.models.presets import PRESETS
 from coda_jax.models.training.data_options import DataOptions
-from coda_jax.models.training.flags import Checked, Flag
+from coda_jax.models.training.flags import Checked, Flag, flag
 from coda_jax.models.training.origin import SMALL_PRESETS
 
 Schedule = Literal["cosine", "linear", "constant"]
+OptimizerName = Literal["adamw", "muon"]
+PrecisionName = Literal[coda.Precision, "none"]
 DType = Literal["bfloat16", "float32"]
 
 
@@ -19,39 +22,106 @@ class ModelOptions:
     model: Annotated[
         str | None,
         Flag(
-            "A checkpoint's folder or hub id to fine-tune. Or, to start from random weights, "
-            f"a config.json or a preset: {', '.join(SMALL_PRESETS | PRESETS)}.",
+            "The folder or hub id of a checkpoint or a PEFT adapter. Or, to start from random "
+            f"weights, a config.json or a preset: {', '.join(SMALL_PRESETS | PRESETS)}.",
             "tiny on a CPU, else small",
         ),
     ] = None
 
 
 @dataclasses.dataclass(frozen=True)
+class AdapterOptions(Checked):
+    """Which parameters are trained. Names are sorted, and a comma separates several."""
+
+    lora_rank: Annotated[
+        int | None,
+        Flag("Train LoRA adapters of this rank, and freeze the rest.", minimum=1, maximum=2**16),
+    ] = None
+    lora_alpha: Annotated[
+        float | None,
+        Flag("An adapter's scale is alpha / rank.", "twice the rank", minimum=0, needs="lora_rank"),
+    ] = None
+    lora_targets: Annotated[
+        list[str] | None,
+        Flag(
+            "Projections to adapt, by PEFT's names, as in q_proj,v_proj.",
+            "all in the blocks",
+            needs="lora_rank",
+        ),
+    ] = None
+    rslora: Annotated[bool, Flag("Scale by alpha / sqrt(rank).", needs="lora_rank")] = False
+    freeze: Annotated[
+        list[str] | None, Flag("Parameters not to train, as in embed_tokens,layers.0.")
+    ] = None
+    unfreeze: Annotated[
+        list[str] | None,
+        Flag("Parameters to train in full despite LoRA or --freeze, as in '*norm'."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for field in ("lora_targets", "freeze", "unfreeze"):
+            if (given := getattr(self, field)) is not None:
+                names = sorted({name.strip() for name in ",".join(given).split(",")} - {""})
+                if not names:
+                    raise InputError(f"{flag(field)} needs a name.")
+                object.__setattr__(self, field, names)
+        if self.lora_rank and self.lora_alpha is None:
+            object.__setattr__(self, "lora_alpha", 2.0 * self.lora_rank)
+        if self.lora_rank and self.freeze:
+            raise InputError("--lora-rank already freezes all but the adapters. Drop --freeze.")
+
+
+@dataclasses.dataclass(frozen=True)
 class RecipeOptions(Checked):
-    steps: Annotated[int | None, Flag("Optimizer steps.", "600 on a CPU, else 1000", minimum=1)] = (
-        None
-    )
+    steps: Annotated[
+        int | None, Flag("Optimizer steps.", "600 on a CPU, else 1000", minimum=1, maximum=2**62)
+    ] = None
+    epochs: Annotated[
+        float | None,
+        Flag(
+            "Passes over the data, in place of --steps.", minimum=0, maximum=10**9, excludes="steps"
+        ),
+    ] = None
     batch_size: Annotated[
         int | None,
         Flag(
             "Rows in a step, over all devices and micro-batches.", "8 on a CPU, else 16", minimum=1
         ),
     ] = None
-    length: Annotated[int | None, Flag("Tokens in a row.", "128 on a CPU, else 512", minimum=1)] = (
-        None
-    )
+    length: Annotated[
+        int | None,
+        Flag(
+            "Tokens in a row.",
+            "128 on a CPU, else 512; more for conversations",
+            minimum=1,
+            maximum=2**24,
+        ),
+    ] = None
     seed: Annotated[
         int, Flag("For new weights and the order of the rows.", minimum=0, maximum=2**32 - 1)
     ] = 0
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.epochs == 0:
+            raise InputError("--epochs must be more than 0.")
+
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerOptions(Checked):
+    optimizer: Annotated[
+        OptimizerName, Flag("muon takes the blocks' matrices, and leaves the rest to AdamW.")
+    ] = "adamw"
     learning_rate: Annotated[
-        float | None, Flag("The peak rate.", "by model; 5e-5 for a checkpoint", minimum=0)
+        float | None,
+        Flag("The peak rate.", "by model; 5e-5 for a checkpoint, 2e-4 for LoRA", minimum=0),
     ] = None
     warmup_steps: Annotated[
-        int | None, Flag("Steps of linear warm-up.", "10% of the steps, up to 2000", minimum=0)
+        int | None,
+        Flag(
+            "Steps of linear warm-up.", "10% of the steps, up to 2000", minimum=0, maximum=2**31 - 1
+        ),
     ] = None
     schedule: Annotated[Schedule, Flag("How the rate decays, to a tenth of its peak.")] = "cosine"
     weight_decay: Annotated[float, Flag("For matrices, not for norms and biases.", minimum=0)] = 0.1
@@ -66,6 +136,9 @@ class ComputeOptions(Checked):
         DType | None,
         Flag("Of the arithmetic. Trained weights stay float32.", "float32 on a CPU, else bf16"),
     ] = None
+    precision: Annotated[
+        PrecisionName, Flag("fp8 rounds the factors of the blocks' GEMMs to 8 bits.")
+    ] = "none"
     implementation: Annotated[
         Literal["mosaic", "xla"] | None, Flag("What runs the GEMMs.", "mosaic where it can run")
     ] = None
@@ -85,7 +158,7 @@ class ProcessOptions(Checked):
         Flag("HOST:PORT of process 0, in a run of several processes.", needs="num_processes"),
     ] = None
     num_processes: Annotated[
-        int | None, Flag("How many processes join.", minimum=1, needs="process_id")
+        int | None, Flag("How many processes join.", minimum=1, maximum=2**16, needs="process_id")
     ] = None
     process_id: Annotated[
         int | None, Flag("This process, from 0.", minimum=0, needs="coordinator")
@@ -111,7 +184,10 @@ class OutputOptions(Checked):
         int | None, Flag("How many checkpoints to keep.", "2", minimum=1, needs="output")
     ] = None
     override: Annotated[
-        bool, Flag("Let a resumed run have other steps or optimizer settings.", needs="output")
+        bool,
+        Flag(
+            "Let a resumed run have other steps, optimizer settings or precision.", needs="output"
+        ),
     ] = False
     log_every: Annotated[
         int | None, Flag("Steps between printed lines.", "5% of the steps, up to 100", minimum=1)
@@ -126,6 +202,13 @@ class ExportOptions(Checked):
     export: Annotated[
         Path | None, Flag("A new folder for the result and its tokenizer, for transformers.")
     ] = None
+    export_adapter: Annotated[
+        Path | None, Flag("A new folder for the LoRA adapter alone, for PEFT.")
+    ] = None
+    export_dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        Flag("Of the weights in --export.", "float32", needs="export"),
+    ] = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +216,7 @@ class TrainOptions:
     """Each group is a panel of `--help`."""
 
     model: ModelOptions
+    adapters: AdapterOptions
     data: DataOptions
     recipe: RecipeOptions
     optimizer: OptimizerOptions
@@ -140,6 +224,9 @@ class TrainOptions:
     processes: ProcessOptions
     output: OutputOptions
     export: ExportOptions
+    dry_run: Annotated[
+        bool, Flag("Show an example, the steps and the memory needed. Write nothing.")
+    ] = False
 
     def __post_init__(self) -> None:
         if self.data.eval_rows == 0 and self.output.eval_every:

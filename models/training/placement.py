@@ -2,8 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
@@ -41,7 +40,7 @@ class Placement:
         if len(devices) > 1 or shard_parameters:
             self._mesh = Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Explicit,))
 
-    def active(self) -> contextlib.AbstractContextManager[Any]:
+    def active(self) -> contextlib.AbstractContextManager[object]:
         """The context in which to trace and run the model."""
         if self._mesh is None:
             return jax.default_device(self.devices[0])
@@ -52,7 +51,7 @@ class Placement:
             return fsdp_sharding(self._mesh, array)
         return self._sharding(P(*[None] * array.ndim))
 
-    def describe(self, tree: Any) -> Any:
+    def describe[Tree](self, tree: Tree) -> Tree:
         """The shapes and types of a tree of state, each with its sharding."""
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.of_state(x)), tree
@@ -66,7 +65,7 @@ class Placement:
         """A batch of `shape` rows, with fillers after `numbers`. Reads only this process's rows."""
         numbers = np.pad(numbers, (0, math.prod(shape) - len(numbers)), constant_values=FILLER)
         numbers = numbers.reshape(shape)
-        sharding = self._sharding(P(*[None] * (len(shape) - 1), AXIS))
+        sharding = self._of_rows(shape)
         indices = sharding.addressable_devices_indices_map(shape)
         shards = [
             jax.device_put(rows.take(numbers[index]), device) for device, index in indices.items()
@@ -77,6 +76,16 @@ class Placement:
             ),
             *shards,
         )
+
+    def describe_batch(
+        self, names: Iterable[str], shape: tuple[int, ...], length: int
+    ) -> dict[str, jax.ShapeDtypeStruct]:
+        """What `load` returns for rows of `length` with the arrays `names`."""
+        array = jax.ShapeDtypeStruct((*shape, length), np.int32, sharding=self._of_rows(shape))
+        return dict.fromkeys(names, array)
+
+    def _of_rows(self, shape: tuple[int, ...]) -> Sharding:
+        return self._sharding(P(*[None] * (len(shape) - 1), AXIS))
 
     def _sharding(self, spec: P) -> Sharding:
         if self._mesh is None:

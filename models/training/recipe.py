@@ -1,10 +1,17 @@
 """What a run computes: its options, with the defaults filled in."""
 
 import dataclasses
+import fractions
+import math
 
 from coda_jax.models.data.errors import InputError
-from coda_jax.models.data.rows import Packing
-from coda_jax.models.training.options import DType, OptimizerOptions, RecipeOptions, Schedule
+from coda_jax.models.training.options import (
+    ComputeOptions,
+    OptimizerName,
+    OptimizerOptions,
+    RecipeOptions,
+    Schedule,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Optimization:
     """The optimizer and its schedule."""
 
     steps: int
+    optimizer: OptimizerName
     learning_rate: float
     warmup_steps: int
     schedule: Schedule
@@ -28,28 +36,34 @@ class Optimization:
     clip_norm: float
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    batching: Batching
-    optimization: Optimization
-    packing: Packing
-    dtype: DType
-
-    def by_flag(self) -> dict[str, object]:
-        others = {"packing": self.packing, "dtype": self.dtype}
-        return vars(self.batching) | vars(self.optimization) | others
-
-
-def make_batching(options: RecipeOptions, on_cpu: bool, context: int, accumulate: int) -> Batching:
-    """The default length stays within the model's `context`."""
+def make_batching(
+    options: RecipeOptions, on_cpu: bool, default_length: int, accumulate: int
+) -> Batching:
     batch_size = options.batch_size or (8 if on_cpu else 16)
     if accumulate > batch_size:
         raise InputError(
             f"--accumulate {accumulate} exceeds --batch-size {batch_size}, "
             "which counts the rows of a whole step."
         )
-    length = options.length or min(128 if on_cpu else 512, context)
-    return Batching(batch_size, length, options.seed)
+    return Batching(batch_size, options.length or default_length, options.seed)
+
+
+def usual_length(on_cpu: bool, context: int) -> int:
+    """The default length for plain text, within the model's `context`."""
+    return min(128 if on_cpu else 512, context)
+
+
+def count_steps(options: RecipeOptions, on_cpu: bool, rows_per_epoch: int, batch_size: int) -> int:
+    """With `--epochs`, the last batch is filled up from the next pass."""
+    if options.epochs is None:
+        return options.steps or (600 if on_cpu else 1000)
+    return math.ceil(fractions.Fraction(str(options.epochs)) * rows_per_epoch / batch_size)
+
+
+def with_dtype(options: ComputeOptions, on_cpu: bool) -> ComputeOptions:
+    return dataclasses.replace(
+        options, dtype=options.dtype or ("float32" if on_cpu else "bfloat16")
+    )
 
 
 def make_optimization(

@@ -1,24 +1,24 @@
-"""What must be the same when a run resumes, and in each of its processes."""
+"""What a checkpoint says about its run, and what must be the same when the run resumes."""
 
 import dataclasses
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Any
 
-import jax
-import numpy as np
-from jax.experimental import multihost_utils
-
+from coda_jax.models.config import LlamaConfig
 from coda_jax.models.data.errors import InputError
+from coda_jax.models.training.batches import IDENTITY
 from coda_jax.models.training.flags import flag
-from coda_jax.models.training.recipe import Recipe
 
-_DESCRIPTIONS = {
-    "tokens": "the tokens of --data (the files, the way they are read, or the tokenizer)",
+type Settings = dict[str, dict[str, Any]]
+
+_INPUTS = IDENTITY | {
     "weights": "the starting weights of --model",
-    "held_out": "the number of rows held out (--eval-rows, --eval-data)",
+    "base": "the frozen weights of --model",
+    "adapter": "the starting adapter of --model",
 }
-# The parts of a recipe that have no bearing on the order of the data.
+# The parts of a recipe that have no bearing on the order of the data or on the arrays saved.
 _CHANGEABLE = (
     "steps",
     "learning_rate",
@@ -27,46 +27,68 @@ _CHANGEABLE = (
     "weight_decay",
     "clip_norm",
     "dtype",
+    "precision",
 )
-# Options whose values may differ from one process to the next.
-_LOCAL = (
-    "model",
-    "tokenizer",
-    "data",
-    "eval_data",
-    "output",
-    "export",
-    "coordinator",
-    "process_id",
-)
+# What a run of format version 1 did, having no such options.
+_VERSION_1_RECIPE = {
+    "optimizer": "adamw",
+    "precision": "none",
+    "lora_rank": None,
+    "lora_alpha": None,
+    "lora_targets": None,
+    "rslora": False,
+    "freeze": None,
+    "unfreeze": None,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """The JSON in each checkpoint.
+
+    Attributes:
+        name: A hash of the settings with which the run began. Its exports carry it.
+        settings: The `recipe` by flag, the model's `config`, and hashes of the `inputs`.
+        sources: Where `coda-jax eval` finds the `model`, the `tokenizer` and the `chat_template`.
+            A resume does not compare them, so files may move.
+    """
+
+    name: str
+    settings: Settings
+    sources: dict[str, str | None]
 
 
 def make_settings(
-    recipe: Recipe, config: Any, *, data: dict[str, str | int], weights: str | None
-) -> dict[str, Any]:
-    settings = {
-        "recipe": recipe.by_flag(),
-        "config": dataclasses.asdict(config),
-        "inputs": {**data, "weights": weights},
-    }
-    return json.loads(json.dumps(settings))
+    recipe: Mapping[str, object], config: LlamaConfig, inputs: Mapping[str, object]
+) -> Settings:
+    return _as_json({"recipe": recipe, "config": dataclasses.asdict(config), "inputs": inputs})
 
 
-def check_resume(saved: dict[str, Any], current: dict[str, Any], *, override: bool) -> list[str]:
-    """Refuses other settings, and returns the changes that `override` lets through.
+def name_of(settings: Settings) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
-    Settings that an earlier release did not save are not compared.
-    """
+
+def from_version_1(settings: Settings) -> RunRecord:
+    """The record of a checkpoint of format version 1, which held only settings."""
+    return RunRecord(
+        name_of(settings), settings | {"recipe": _VERSION_1_RECIPE | settings["recipe"]}, {}
+    )
+
+
+def check_resume(saved: Settings, current: Settings, *, override: bool) -> list[str]:
+    """Refuses other settings, and returns the changes that `override` lets through."""
+    # Fields that were added since the run began have their defaults.
+    config = _as_json(dataclasses.asdict(LlamaConfig(**saved["config"])))
     allowed, refused = [], []
-    for group, values in saved.items():
+    for group, values in (saved | {"config": config}).items():
         for name, old in values.items():
             new = current[group].get(name)
             if new == old:
                 continue
             what = flag(name) if group == "recipe" else f"the model's {name}"
-            change = f"{what} was {old} and is {new}"
+            change = f"{what} was {_show(old)} and is {_show(new)}"
             if group == "inputs":
-                refused.append(f"{_DESCRIPTIONS[name]} changed")
+                refused.append(f"{_INPUTS[name]} changed")
             elif group != "recipe" or name not in _CHANGEABLE:
                 refused.append(change)
             elif override:
@@ -82,16 +104,9 @@ def check_resume(saved: dict[str, Any], current: dict[str, Any], *, override: bo
     return allowed
 
 
-def check_processes_agree(settings: dict[str, Any], flags: dict[str, Any], done: int) -> None:
-    """Processes that differ would train on a mixture, or wait for each other for ever."""
-    if jax.process_count() == 1:
-        return
-    shared = {name: value is not None if name in _LOCAL else value for name, value in flags.items()}
-    digest = hashlib.sha256(json.dumps([settings, shared, done], sort_keys=True).encode()).digest()
-    digests = multihost_utils.process_allgather(np.frombuffer(digest, np.uint8))
-    others = [str(i) for i, other in enumerate(digests) if (other != digests[0]).any()]
-    if others:
-        raise InputError(
-            f"The options, data or checkpoints of process {', '.join(others)} differ from those of "
-            "process 0. Every process needs the same command and files, and one shared --output."
-        )
+def _show(value: object) -> str:
+    return "not set" if value is None else str(value)
+
+
+def _as_json(value: Mapping[str, object]) -> dict[str, Any]:
+    return json.loads(json.dumps(value))

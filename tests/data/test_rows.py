@@ -15,7 +15,7 @@ from coda_jax.models.data.errors import InputError
 from coda_jax.models.data.order import RowOrder, permute
 from coda_jax.models.data.rows import FILLER, IGNORED, Rows
 from coda_jax.models.data.tokenizer import ByteTokenizer
-from coda_jax.models.training.inputs import Batches, Sweep
+from coda_jax.models.training.batches import Batches, Sweep
 from coda_jax.models.training.placement import Placement
 from coda_jax.models.training.report import Report
 from tests.data.helpers import load, write, write_records

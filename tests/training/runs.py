@@ -3,13 +3,16 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
 import pytest
+from typer.testing import CliRunner
 
+from coda_jax.models.cli import app
 from coda_jax.models.training.flags import flag, from_flags
 from coda_jax.models.training.options import TrainOptions
 from coda_jax.models.training.run import train
@@ -39,8 +42,12 @@ def run(devices=1, **changes):
 
 
 def arguments(**changes):
-    words = ["train"]
-    for name, value in (MICRO | changes).items():
+    return ["train", *flags(**MICRO | changes)]
+
+
+def flags(**values):
+    words = []
+    for name, value in values.items():
         for item in value if isinstance(value, list) else [value]:
             words += (
                 [] if item is None else [flag(name)] if item is True else [flag(name), str(item)]
@@ -48,11 +55,27 @@ def arguments(**changes):
     return words
 
 
+def invoke(words):
+    """Runs the command in this process, on all its devices."""
+    return CliRunner().invoke(app, words, catch_exceptions=False)
+
+
 @contextlib.contextmanager
-def start(words, **environment):
-    """Runs the command in a process of its own, on one CPU device."""
+def start(words, file_limit=None, **environment):
+    """Runs the command in a process of its own, on one CPU device.
+
+    With `file_limit`, a write that takes a file past that many bytes fails, as on a full disk.
+    """
     command = [sys.executable, "-m", "coda_jax.models.cli", *words]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"} | environment
+    if file_limit is not None:
+        limit = f"import resource as r; r.setrlimit(r.RLIMIT_FSIZE, ({file_limit},) * 2)"
+        command[1:3] = ["-B", "-c", f"{limit}; from coda_jax.models.cli import main; main()"]
+    usual = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "1",
+        "JAX_ENABLE_COMPILATION_CACHE": "0",
+    }
+    environment = os.environ | usual | environment
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=ROOT, env=environment, **output) as process:
         try:
@@ -61,10 +84,23 @@ def start(words, **environment):
             process.kill()
 
 
+def fact(text, topic):
+    return re.search(rf"^{topic} +(.*)", text, re.MULTILINE)[1]
+
+
+def evaluated(model, **changes):
+    values = {"model": model, "data": MICRO["data"], "packing": "isolated"} | changes
+    result = invoke(["eval", *flags(**values)])
+    assert result.exit_code == 0, result.output
+    return float(fact(result.stdout, "loss")), float(fact(result.stdout, "perplexity"))
+
+
 def metrics(folder):
     """The records of a run, without the timings."""
     records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    return [{key: value for key, value in r.items() if key != "seconds"} for r in records]
+    return [
+        {key: value for key, value in r.items() if key not in ("seconds", "mfu")} for r in records
+    ]
 
 
 def assert_same_metrics(folder, expected):

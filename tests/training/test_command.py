@@ -7,14 +7,12 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from typer.testing import CliRunner
 
 from coda_jax.models import Llama, reference
-from coda_jax.models.cli import app
 from coda_jax.models.data.rows import Rows
 from coda_jax.models.data.tokenizer import PretrainedTokenizer
 from tests.data.helpers import load
-from tests.training.runs import MICRO, SAMPLES, arguments, metrics, run, start
+from tests.training.runs import MICRO, SAMPLES, arguments, invoke, metrics, run, start
 
 
 def losses(text, kind):
@@ -29,20 +27,32 @@ def assert_learns(text, by):
 def test_the_default_run_learns_without_the_extra(tmp_path):
     for module in ("tokenizers", "safetensors", "huggingface_hub", "transformers", "pyarrow"):
         (tmp_path / f"{module}.py").write_text("raise ImportError")
-    with start(["train", "--steps", "12"], PYTHONPATH=str(tmp_path)) as process:
+    cache = {"XDG_CACHE_HOME": str(tmp_path), "JAX_ENABLE_COMPILATION_CACHE": "1"}
+    cache["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    with start(["train", "--steps", "12"], PYTHONPATH=str(tmp_path), **cache) as process:
         text = process.communicate()[0]
     assert process.returncode == 0, text
     assert re.search(r"implementation +xla", text)
     assert re.search(r"step 12/12 .* [\d,]+ tokens/s", text)
     assert_learns(text, by=1)
+    assert any(tmp_path.glob("coda-jax/compiled/jit_train_step-*"))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("more", [[], ["--packing", "isolated", "--shard-parameters"]])
+@pytest.mark.parametrize(
+    "more",
+    [
+        [],
+        ["--packing", "isolated", "--shard-parameters"],
+        ["--precision", "fp8", "--accumulate", "2", "--remat"],
+        ["--precision", "fp8", "--lora-rank", "16", "--unfreeze", "embed_tokens,lm_head"],
+    ],
+)
 def test_the_default_run_learns_on_the_kernels(more):
-    result = CliRunner().invoke(app, ["train", "--steps", "40", *more], catch_exceptions=False)
+    result = invoke(["train", "--steps", "40", *more])
     assert result.exit_code == 0, result.output
     assert re.search(r"implementation +mosaic", result.output)
+    assert re.search(r"tokens/s  MFU \d+\.\d%", result.output)
     assert_learns(result.output, by=1)
 
 
@@ -81,6 +91,11 @@ def test_an_export_holds_the_result_and_can_be_fine_tuned(baseline, tmp_path):
     [
         ({"steps": 0}, "--steps must be at least 1"),
         ({"learning_rate": "nan"}, "--learning-rate must be"),
+        ({"epochs": 1}, "Give --epochs or --steps, not both"),
+        ({"length": 10**12}, "--length must be at most"),
+        ({"batch_size": 10**12}, "The limit is"),
+        ({"model": "llama-3.1-70b"}, "This needs at least"),
+        ({"export_dtype": "bfloat16"}, "--export-dtype needs --export"),
         ({"warmup_steps": 9}, "--warmup-steps 9 exceeds --steps 8"),
         ({"accumulate": 7}, "--accumulate 7 exceeds --batch-size 6"),
         ({"eval_rows": 500}, "leaves none of the 21 rows"),
@@ -94,21 +109,26 @@ def test_an_export_holds_the_result_and_can_be_fine_tuned(baseline, tmp_path):
         ({"model": SAMPLES / "micro"}, "has no tokenizer.json"),
         ({"model": SAMPLES / "micro", "tokenizer": "bytes"}, "model.safetensors"),
         ({"tokenizer": "words"}, "--tokenizer words is not"),
+        ({"lora_alpha": 8}, "--lora-alpha needs --lora-rank"),
+        ({"lora_rank": 2, "lora_targets": "query"}, "'query' matches nothing"),
+        ({"freeze": "layers.7"}, "--freeze: 'layers.7' matches nothing"),
+        ({"freeze": "*"}, "leaves no parameter"),
+        ({"export_adapter": "adapter"}, "--export-adapter needs --lora-rank"),
         ({"export": SAMPLES}, "is not an empty folder"),
         ({"implementation": "mosaic", "dtype": "float32"}, "mosaic"),
     ],
 )
 def test_bad_input_gets_a_message(changes, message):
-    result = CliRunner().invoke(app, arguments(**changes), catch_exceptions=False)
+    result = invoke(arguments(**changes))
     assert result.exit_code == 2
     assert message in result.stderr
 
 
 def test_an_export_without_the_extra_fails_before_training(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    result = CliRunner().invoke(app, arguments(export=tmp_path / "model"))
+    result = invoke(arguments(export=tmp_path / "model"))
     assert (result.exit_code, result.stdout) == (2, "")
-    assert "extra `hf`" in result.stderr
+    assert "hf" in result.stderr
 
 
 @pytest.mark.network

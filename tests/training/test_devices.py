@@ -1,6 +1,7 @@
 """Several devices and several processes give one device's losses and gradients."""
 
 import contextlib
+import shutil
 import socket
 
 import jax
@@ -11,7 +12,7 @@ from safetensors.numpy import load_file
 
 from coda_jax.models.training.placement import Placement
 from tests.numerics import assert_close
-from tests.training.runs import arguments, assert_same_metrics, run, start
+from tests.training.runs import arguments, assert_same_metrics, metrics, run, saved_steps, start
 
 
 def assert_same_state(state, expected):
@@ -57,9 +58,10 @@ def two_processes(*changes):
     with contextlib.ExitStack() as stack:
         processes = []
         for i, own in enumerate(changes):
+            limit = own.pop("file_limit", None)
             words = arguments(coordinator=address, num_processes=2, process_id=i, **own)
             processes.append(
-                stack.enter_context(start(words, JAX_COORDINATOR_BIND_ADDRESS=address))
+                stack.enter_context(start(words, limit, JAX_COORDINATOR_BIND_ADDRESS=address))
             )
         texts = [process.communicate(timeout=400)[0] for process in processes]
         return [process.returncode for process in processes], texts
@@ -83,3 +85,21 @@ def test_processes_that_differ_are_refused():
     statuses, texts = two_processes({"seed": 1}, {"seed": 2})
     assert statuses == [2, 2], texts
     assert all("process 1 differ" in text for text in texts)
+
+
+def test_a_write_that_fails_in_one_process_stops_both(tmp_path):
+    changes = {"output": tmp_path, "shard_parameters": True, "save_every": 2, "steps": 10**6}
+    statuses, texts = two_processes(changes, changes | {"file_limit": 1000})
+    assert statuses == [2, 2], texts
+    assert "Process 1 stopped: A checkpoint cannot be written" in texts[0]
+    assert saved_steps(tmp_path) == []
+
+
+def test_muon_resumes_on_sharded_parameters(tmp_path):
+    expected = run(optimizer="muon", output=tmp_path, save_every=4)
+    before = metrics(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints" / "8")
+    state = run(4, optimizer="muon", output=tmp_path, shard_parameters=True)
+    assert metrics(tmp_path) == [pytest.approx(record, rel=1e-4) for record in before]
+    assert_close(jax.device_get(state.params), expected.params, 1e-3)
+    assert before[-1]["held_out_loss"] < before[0]["held_out_loss"] - 0.3

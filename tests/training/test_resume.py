@@ -59,15 +59,57 @@ def test_a_kill_while_an_old_checkpoint_is_deleted_does_no_harm(baseline, tmp_pa
     folder = shutil.copytree(baseline.folder, tmp_path / "run")
     (folder / "checkpoints" / "2" / lost).unlink()
     chex.assert_trees_all_equal(jax.device_get(run(output=folder)), baseline.state)
-    assert "already complete" in capsys.readouterr().out
+    assert "Complete" in capsys.readouterr().out
 
 
 def test_a_checkpoint_of_version_1_resumes(tmp_path):
     """Never write this sample again: it stands for the checkpoints that users have."""
     folder = shutil.copytree(SAMPLES / "run-v1", tmp_path / "run")
     assert saved_steps(folder) == [4]
+    run(output=folder, save_every=6)
+    assert_same_metrics(folder, SAMPLES / "run-v1")
+
+    # What it saved is of version 2, and still reads the data by the first release's rules.
+    shutil.rmtree(folder / "checkpoints" / "8")
+    stored = json.loads((folder / "checkpoints" / "6" / "run" / "metadata").read_text())
+    assert (stored["version"], stored["settings"]["inputs"]["rules"]) == (2, 1)
     run(output=folder)
     assert_same_metrics(folder, SAMPLES / "run-v1")
+
+
+VERSION_2 = {
+    "data": [SAMPLES / "chats.jsonl"],
+    "chat_template": "plain",
+    "packing": None,
+    "length": 96,
+    "batch_size": 2,
+    "eval_rows": 1,
+    "optimizer": "muon",
+    "lora_rank": 2,
+    "unfreeze": ["embed_tokens"],
+}
+
+
+def test_a_checkpoint_of_version_2_resumes_and_its_export_is_known(tmp_path):
+    """Never write this sample again: it stands for the checkpoints that users have."""
+    folder = shutil.copytree(SAMPLES / "run-v2", tmp_path / "run")
+    assert saved_steps(folder) == [4]
+    run(**VERSION_2, output=folder, export=folder / "model")
+    assert_same_metrics(folder, SAMPLES / "run-v2")
+    assert (folder / "model" / "model.safetensors").is_file()
+
+
+def test_the_precision_can_change_on_resume(baseline, halfway):
+    with pytest.raises(InputError, match=r"--precision was none and is fp8 \(--override"):
+        run(output=halfway, precision="fp8")
+    run(output=halfway, precision="fp8", accumulate=2, override=True)
+    found, expected = (
+        [record["loss"] for record in metrics(folder) if "loss" in record]
+        for folder in (halfway, baseline.folder)
+    )
+    assert found[:4] == expected[:4]
+    assert found[4:] == pytest.approx(expected[4:], rel=0.01)
+    assert found[4] != pytest.approx(expected[4], rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +120,7 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path):
         ({"steps": 12}, "--steps was 8 and is 12 .--override"),
         ({"steps": 3, "override": True}, "already taken 4"),
         ({"data": MICRO["data"][::-1]}, "tokens of --data"),
+        ({"optimizer": "muon", "override": True}, "--optimizer was adamw and is muon"),
         ({"eval_rows": 2}, "rows held out"),
         ({"model": "tiny"}, "hidden_size was 8 and is 128"),
     ],
@@ -109,10 +152,12 @@ def test_an_unfinished_run_can_be_exported(halfway):
 def test_a_later_format_and_a_damaged_checkpoint_are_named(halfway):
     for file in (halfway / "checkpoints" / "4" / "state").glob("**/d/*"):
         file.write_bytes(b"")
-    with pytest.raises(InputError, match="checkpoints/4 cannot be read"):
+    with pytest.raises(InputError, match="checkpoints/4 cannot be read") as caught:
         run(output=halfway)
-    (halfway / "checkpoints" / "4" / "run" / "metadata").write_text(json.dumps({"version": 2}))
-    with pytest.raises(InputError, match="format version 2"):
+    assert len(str(caught.value).splitlines()) == 2
+    assert len(str(caught.value)) < 600
+    (halfway / "checkpoints" / "4" / "run" / "metadata").write_text(json.dumps({"version": 3}))
+    with pytest.raises(InputError, match="format version 3"):
         run(output=halfway)
 
 

@@ -7,16 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
+from coda_jax.models import Llama, LlamaConfig
 from coda_jax.models.training import TrainState, fsdp_sharding, make_train_step
-from coda_jax.models.training.optimizer import make_optimizer, make_schedule
+from coda_jax.models.training.optimizer import make_optimizer, make_schedule, moments
 from coda_jax.models.training.recipe import Optimization
+from coda_jax.runtime.inventory import Inventory
 from tests.numerics import assert_close
 
 RECIPE = Optimization(
     steps=8,
+    optimizer="adamw",
     learning_rate=1.0,
     warmup_steps=3,
     schedule="constant",
@@ -63,6 +67,81 @@ def test_a_batch_without_targets_changes_nothing():
     gradient, metrics = descend({"tokens": np.zeros(shape, int), "labels": np.full(shape, -100)})
     assert not gradient.any()
     assert metrics == {"loss": 0, "grad_norm": 0, "tokens": 0}
+
+
+def test_the_step_counts_the_tokens_that_the_model_counts():
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 1}
+    config = LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes)
+    graph, params = nnx.split(Llama(config, dtype=jnp.float32, rngs=nnx.Rngs(0)))
+    tokens, labels = np.random.default_rng(2).integers(16, size=(2, 1, 32))
+    batch = {"tokens": tokens, "labels": labels, "segment_ids": np.repeat([[1, 0]], [8, 24], 1)}
+
+    def loss(params, batch, reduction="sum"):
+        return nnx.merge(graph, params).loss(**batch, reduction=reduction)
+
+    expected = jax.jit(lambda params: loss(params, batch, "mean"))(params)
+    state = TrainState(params, optax.sgd(1.0).init(params))
+    _, metrics = make_train_step(loss, optax.sgd(1.0))(
+        state, jax.tree.map(lambda x: x[None], batch)
+    )
+    assert metrics["tokens"] == 8
+    assert_close(metrics["loss"], expected, 1e-6)
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_micro_batches_share_the_fp8_weights(remat):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 1}
+    config = LlamaConfig(vocab_size=16, num_hidden_layers=2, **sizes)
+    options = {"precision": "fp8", "implementation": "xla", "remat": remat}
+    graph, params = nnx.split(nnx.eval_shape(lambda: Llama(config, **options, rngs=nnx.Rngs(0))))
+    step = make_train_step(
+        lambda params, batch: nnx.merge(graph, params).loss(**batch, reduction="sum"), optax.sgd(1)
+    )
+    batch = dict.fromkeys(("tokens", "labels"), np.zeros((3, 1, 24), np.int32))
+    traced = step.trace(TrainState(params, optax.sgd(1).init(params)), batch)
+    launches = Inventory(traced.jaxpr.jaxpr).launches
+    casts = [launch for launch in launches if launch.name.startswith("coda_cast")]
+    # Activations have 24 rows, and are cast three times. Weights are cast once.
+    assert {(cast.shape[0] == 24, cast.count) for cast in casts} == {(True, 3), (False, 1)}
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 8), (4, 1, 8)])
+def test_extra_metrics_are_summed_and_constants_are_kept(shape):
+    def with_extras(table, batch, offset):
+        right = (table + offset)[batch["tokens"]].argmax(-1) == batch["labels"]
+        return summed_loss(table + offset, batch), {"right": right.sum(), "rows": len(right)}
+
+    tokens, labels = np.random.default_rng(3).integers(7, size=(2, *shape))
+    batch, offset = {"tokens": tokens, "labels": labels}, jnp.eye(7)
+    state = TrainState(jnp.array(TABLE), optax.sgd(1.0).init(TABLE))
+    state, metrics = make_train_step(with_extras, optax.sgd(1.0))(state, batch, offset)
+    assert metrics["right"] == ((TABLE + offset)[tokens].argmax(-1) == labels).sum() > 0
+    assert metrics["rows"] == 4
+    assert_close(TABLE - state.params, jax.grad(summed_loss)(TABLE + offset, batch) / 32, 1e-5)
+
+    step = make_train_step(lambda *args: (summed_loss(*args), {"tokens": 1}), optax.sgd(1.0))
+    with pytest.raises(ValueError, match="'tokens'"):
+        step(state, batch)
+
+
+def test_muon_takes_the_matrices_of_the_blocks():
+    optimizer = make_optimizer(dataclasses.replace(RECIPE, optimizer="muon", warmup_steps=0))
+    shapes = {"layers.0.w": (16, 64), "embed_tokens.weight": (16, 64), "norm.weight": (64,)}
+    params = {name: jnp.zeros(shape) for name, shape in shapes.items()}
+    grads = {
+        name: np.random.default_rng(4).normal(size=s).astype("f") for name, s in shapes.items()
+    }
+    updates, state = jax.jit(optimizer.update)(grads, optimizer.init(params), params)
+    assert {group: sorted(arrays) for group, arrays in moments(state).items()} == {
+        "muon_mu": ["layers.0.w"],
+        "adam_mu": ["embed_tokens.weight", "norm.weight"],
+        "adam_nu": ["embed_tokens.weight", "norm.weight"],
+    }
+    assert_close(updates["embed_tokens.weight"], -np.sign(grads["embed_tokens.weight"]), 1e-2)
+    # In the gradient's singular bases the update is diagonal. Its five iterations stop near 1.
+    left, _, right = np.linalg.svd(grads["layers.0.w"], full_matrices=False)
+    seen = -left.T @ np.asarray(updates["layers.0.w"]) @ right.T / (0.2 * 64**0.5)
+    np.testing.assert_allclose(seen, np.diag(np.diag(seen).clip(0.65, 1.25)), atol=1e-2)
 
 
 @pytest.mark.parametrize(

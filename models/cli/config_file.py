@@ -1,0 +1,72 @@
+"""`--config FILE`: the values of flags, in YAML, JSON or TOML."""
+
+import difflib
+import json
+import os
+import tomllib
+import typing
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+from coda_jax.models.data.errors import InputError
+
+
+def read_config_file(path: Path, kinds: Mapping[str, type]) -> dict[str, str | list[str]]:
+    """The file's values as they would be typed, by field. `kinds` has the type of each field."""
+    try:
+        pairs = _parse(path)
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"--config {path} cannot be read: {error}") from error
+    named = [(str(key).removeprefix("--").replace("-", "_"), value) for key, value in pairs]
+    for name, count in Counter(name for name, _ in named).items():
+        if name not in kinds:
+            guesses = "".join(
+                f" Did you mean {guess}?" for guess in difflib.get_close_matches(name, kinds, 1)
+            )
+            raise InputError(f"--config {path}: {name} is not an option.{guesses}")
+        if count > 1:
+            raise InputError(f"--config {path} gives {name} twice.")
+
+    values: dict[str, str | list[str]] = {}
+    for name, value in named:
+        if value is None:
+            continue
+        repeats = list in map(typing.get_origin, typing.get_args(kinds[name]))
+        items = value if repeats and isinstance(value, list) else [value]
+        if not items or any(
+            item is None or isinstance(item, list | dict | tuple) for item in items
+        ):
+            wanted = "a value or a list of values" if repeats else "one value"
+            raise InputError(f"--config {path}: {name} takes {wanted}, not {value!r}.")
+        # No shell has seen these, so none has expanded a home folder.
+        words = [os.path.expanduser(str(item)) for item in items]
+        values[name] = words if repeats else words[0]
+    return values
+
+
+def _parse(path: Path) -> list[tuple[object, object]]:
+    """The keys and values at the top of the file, with any repeats."""
+    content, suffix = path.read_bytes(), path.suffix.lower()
+    if suffix == ".toml":
+        return list(tomllib.loads(content.decode("utf-8-sig")).items())
+    if suffix == ".json":
+        # Objects become tuples of pairs, and arrays stay lists.
+        if isinstance(pairs := json.loads(content, object_pairs_hook=tuple), tuple):
+            return list(pairs)
+    elif (root := yaml.compose(content, yaml.SafeLoader)) is None:
+        return []
+    elif isinstance(root, yaml.MappingNode):
+        return [(key.value, _as_written(value)) for key, value in root.value]
+    raise ValueError("it must map options to values, as in `steps: 100`.")
+
+
+def _as_written(node: yaml.Node) -> object:
+    """Scalars stay text, since YAML would read `010` as 8 and a folder `1.10` as 1.1."""
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_written(item) for item in node.value]
+    return {key.value: _as_written(value) for key, value in node.value}

@@ -1,0 +1,160 @@
+"""Writes that fail, and commands that are run again."""
+
+import errno
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from coda_jax.models.data.errors import InputError
+from coda_jax.models.training.progress import Progress
+from coda_jax.models.training.staging import Destination
+from tests.training.runs import SAMPLES, arguments, invoke, metrics, run, saved_steps, start
+
+
+def disk_full(*_, **__):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def finished(baseline, tmp_path):
+    """The baseline's folder, with its export in `model`."""
+    return shutil.copytree(baseline.folder, tmp_path / "run")
+
+
+def test_a_background_save_that_fails_stops_the_run(halfway):
+    # The limit lets through the metrics of some tens of steps, but not the embedding.
+    words = arguments(
+        output=halfway, steps=3 * 10**9, override=True, save_every=5, eval_every=10**6
+    )
+    with start(words, file_limit=6000) as process:
+        text = process.communicate(timeout=200)[0]
+    assert process.returncode == 2, text
+    assert text.partition("saving a checkpoint\n")[2].splitlines()[-2:] == [
+        f"error: A checkpoint cannot be written in {halfway}/checkpoints: File too large",
+        "The checkpoint of step 4 is intact: the same command resumes it.",
+    ]
+    assert len(text.splitlines()) < 16
+    assert sorted(path.name for path in (halfway / "checkpoints").iterdir()) == ["2", "4"]
+
+
+def test_a_failed_save_is_noticed_in_the_next_step(halfway, monkeypatch):
+    monkeypatch.setattr("orbax.checkpoint.CompositeCheckpointHandler.finalize", disk_full)
+    trained = Progress.trained
+
+    def slowly(self, step, values):
+        if step == 6:  # As on a large model, the save ends while this step runs.
+            while any(halfway.glob("checkpoints/*tmp*")):
+                time.sleep(0.01)
+            time.sleep(0.2)
+        trained(self, step, values)
+
+    monkeypatch.setattr(Progress, "trained", slowly)
+    with pytest.raises(OSError, match=r"No space left(.|\n)*step 4 is intact"):
+        run(output=halfway, save_every=5, keep=1)
+    assert metrics(halfway)[-1]["step"] == 6
+    assert saved_steps(halfway) == [2, 4]
+
+
+def test_metrics_that_cannot_be_written_stop_the_run(halfway, monkeypatch):
+    monkeypatch.setattr("coda_jax.models.training.metrics.os.fsync", disk_full)
+    with pytest.raises(OSError, match=r"metrics.jsonl cannot be written: No space.*\n.*step 4 is"):
+        run(output=halfway)
+
+
+@pytest.mark.parametrize("name", ["model", "new"])
+def test_a_failed_export_leaves_what_was_there(finished, monkeypatch, name):
+    before = sorted(finished.iterdir()), contents(finished / "model")
+    monkeypatch.setattr("coda_jax.models.training.inputs.Data.write_tokenizer", disk_full)
+    result = invoke(arguments(output=finished, export=finished / name, export_dtype="bfloat16"))
+    assert result.exit_code == 2
+    assert result.stderr.splitlines() == [
+        f"error: --export {finished / name} cannot be written: [Errno 28] No space left on device",
+        "The checkpoint of step 8 is intact: the same command resumes it.",
+    ]
+    assert (sorted(finished.iterdir()), contents(finished / "model")) == before
+
+
+def test_an_export_without_room_is_refused_before_training(tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(InputError, match="--export needs"):
+        run(output=tmp_path, export=tmp_path / "model")
+    assert saved_steps(tmp_path) == []
+
+
+def test_a_model_that_transformers_refuses_is_not_trained_for_export(tmp_path):
+    config = json.loads((SAMPLES / "micro" / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"num_attention_heads": 3, "attention_bias": True})
+    )
+    result = invoke(arguments(model=tmp_path / "config.json", export=tmp_path / "model"))
+    assert result.exit_code == 2
+    assert "transformers" in result.stderr
+    assert "loss" not in result.stdout
+
+
+def test_a_finished_command_can_be_run_again_and_extended(finished):
+    folder = finished / "model"
+    (folder / "README.md").write_text("mine")
+    before = contents(folder)
+    result = invoke(arguments(output=finished, export=folder))
+    assert (result.exit_code, contents(folder)) == (0, before)
+    assert "Complete" in result.stdout
+
+    state = run(output=finished, export=folder, steps=9, override=True, export_dtype="bfloat16")
+    norm = load_file(folder / "model.safetensors")["model.norm.weight"]
+    np.testing.assert_array_equal(norm, state.params["norm.weight"].astype("bfloat16"), strict=True)
+    assert json.loads((folder / "config.json").read_text())["torch_dtype"] == "bfloat16"
+    assert contents(folder).keys() == before.keys()
+
+
+def test_only_the_same_command_replaces_an_export(baseline, finished):
+    before = contents(finished / "model")
+    with pytest.raises(InputError, match="an export of this run"):
+        run(export=finished / "model", learning_rate=0.01)
+    (finished / "model" / "model.safetensors").write_bytes(b"")
+    run(export=finished / "model")
+    assert contents(finished / "model") == before
+
+
+def test_an_export_of_the_first_release_is_known_by_its_weights(baseline, tmp_path):
+    folder = shutil.copytree(SAMPLES / "run-v1", tmp_path / "run")
+    same = {"output": folder, "steps": 4, "override": True}
+    run(**same, export=folder / "own")
+    shutil.copytree(baseline.folder / "model", folder / "other")
+    for name in ("own", "other"):
+        (folder / name / "coda-jax-export.json").unlink()
+    run(**same, export=folder / "own")
+    with pytest.raises(InputError, match="an export of this run"):
+        run(**same, export=folder / "other")
+
+
+def test_an_export_onto_a_mount_point(tmp_path, monkeypatch):
+    mount, replace = tmp_path / "mount", os.replace
+    (mount / "lost+found").mkdir(parents=True)
+
+    def within_one_file_system(source, target):
+        if (mount in Path(source).parents) != (mount in Path(target).parents) or target == mount:
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", within_one_file_system)
+    place = Destination("--export", mount)
+    for text in ("first", "second"):
+        place.check_owner("run")
+        with place.staged("run", text) as staging:
+            (staging / "config.json").write_text(text)
+            (staging / f"{text}.safetensors").touch()
+    names = ["coda-jax-export.json", "config.json", "lost+found", "second.safetensors"]
+    assert sorted(path.name for path in mount.iterdir()) == names
+    assert place.holds("second")
