@@ -54,10 +54,10 @@ def default_config(dtype: np.dtype) -> CastConfig:
 
 
 class _Copy(NamedTuple):
-    """One result: its factor for each row, where it is staged, and where it goes."""
+    """One result: its scale, where it is staged, and where it goes."""
 
     transposed: bool
-    rows_gmem: Ref
+    scale_gmem: Ref
     smem: Ref
     gmem: Ref
 
@@ -66,6 +66,7 @@ def _walk(
     config: CastConfig,
     grid: tuple[int, int],
     x_gmem: Ref,
+    rows_gmem: Ref | None,
     columns_gmem: Ref | None,
     copies: Sequence[_Copy],
     x_smem: Ref,
@@ -84,11 +85,12 @@ def _walk(
         plgpu.copy_gmem_to_smem(x_gmem.at[window(tile)], x_smem.at[slot], loaded.at[slot])
 
     pl.loop(0, lax.min(count, config.stages))(fetch)
+    inverses = [1 / copy.scale_gmem[0] for copy in copies]
 
     @pl.loop(0, count)
     def _(tile: jax.Array) -> None:
         (rows, columns), slot = window(tile), lax.rem(tile, config.stages)
-        row_factors = [load_vector(copy.rows_gmem.at[rows], COLUMNS) for copy in copies]
+        r = None if rows_gmem is None else load_vector(rows_gmem.at[rows], COLUMNS)
         gain = None if columns_gmem is None else load_vector(columns_gmem.at[columns], ROWS)
         plgpu.barrier_wait(loaded.at[slot])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The tile before has left the buffers.
@@ -96,8 +98,10 @@ def _walk(
         x = plgpu.load(x_smem.at[slot], layout=plgpu.Layout.WGMMA).astype(jnp.float32)
         if gain is not None:
             x *= lax.broadcast_in_dim(gain, config.tile, (COLUMNS,))
-        for copy, factor in zip(copies, row_factors, strict=True):
-            scaled = x * lax.broadcast_in_dim(factor, config.tile, (ROWS,))
+        for copy, factor in zip(copies, inverses, strict=True):
+            if r is not None:
+                factor = lax.broadcast_in_dim(r * factor, config.tile, (ROWS,))
+            scaled = x * factor
             if copy.transposed:
                 store_transposed(copy.smem, scaled)
             else:
@@ -118,21 +122,22 @@ def cast_to_fp8(
     *,
     plain: jax.Array | None,
     transposed: jax.Array | None,
+    rows: jax.Array | None = None,
     columns: jax.Array | None = None,
     multiprocessors: int,
     name: str,
     interpret: bool,
     config: CastConfig | None = None,
 ) -> tuple[jax.Array | None, jax.Array | None]:
-    """Returns `e4m3((x * columns) * rows)` as `[m, n]` and as `[n, m]`, computed in float32.
+    """Returns `e4m3(x * columns * rows / scale)` as `[m, n]` and `[n, m]`, computed in float32.
 
     Keep the scaled values within ±448: beyond that the GPU saturates, even from infinity, and the
     interpreter gives NaN.
 
     Args:
       x: `[m, n]`, in bfloat16, float16 or float32.
-      plain, transposed: The float32 `[m]` factor `rows` of each copy; None if it is not wanted.
-      columns: A float32 `[n]` factor for both.
+      plain, transposed: The `scale` of each copy, one float32 number; None if it is not wanted.
+      rows, columns: Float32 factors of `[m]` and `[n]`, for both.
       multiprocessors: How many the device has.
       name: The kernel's name in a profile.
       interpret: Run in Pallas's interpreter.
@@ -144,20 +149,21 @@ def cast_to_fp8(
     (m, n), tiling = x.shape, config or default_config(x.dtype)
     grid = pl.cdiv(m, tiling.tile[0]), pl.cdiv(n, tiling.tile[1])
     covered = grid[0] * tiling.tile[0], grid[1] * tiling.tile[1]
-    flips, rows = [flip for flip, _ in wanted], pl.align_to(m, ROW_MULTIPLE)
-    shapes = {False: (rows, covered[1]), True: (pl.align_to(n, ROW_MULTIPLE), covered[0])}
+    flips, height = [flip for flip, _ in wanted], pl.align_to(m, ROW_MULTIPLE)
+    shapes = {False: (height, covered[1]), True: (pl.align_to(n, ROW_MULTIPLE), covered[0])}
 
     def body(
         inputs: Sequence[Ref], results: Sequence[Ref], buffers: Sequence[Ref], *ring: Ref
     ) -> None:
-        x_gmem, columns_gmem, factors = inputs
-        copies = [_Copy(*refs) for refs in zip(flips, factors, buffers, results, strict=True)]
-        _walk(tiling, grid, x_gmem, columns_gmem, copies, *ring)
+        x_gmem, rows_gmem, columns_gmem, scales = inputs
+        copies = [_Copy(*refs) for refs in zip(flips, scales, buffers, results, strict=True)]
+        _walk(tiling, grid, x_gmem, rows_gmem, columns_gmem, copies, *ring)
 
     inputs = (
-        pad(x, rows, pl.align_to(n, COLUMN_MULTIPLE)),
+        pad(x, height, pl.align_to(n, COLUMN_MULTIPLE)),
+        None if rows is None else pad(rows, covered[0]),
         None if columns is None else pad(columns, covered[1]),
-        [pad(factor, covered[0]) for _, factor in wanted],
+        [scale.reshape(1) for _, scale in wanted],
     )
     [results] = plgpu.kernel(
         body,

@@ -28,6 +28,7 @@ class Globals(NamedTuple):
     tiles_in: Sequence[Ref]
     rows_in: Sequence[Ref]
     columns_in: Sequence[Ref]
+    scalars_in: Sequence[Ref]
     tiles_out: Sequence[Ref]
     partials: Sequence[Sequence[Ref]]
 
@@ -63,6 +64,7 @@ class TileEpilogue:
         column = self.column_tile * schedule.width
         self.staging = Staging(schedule, row, column, gmem.tiles_in, gmem.tiles_out, *rings)
         self.staging.start()
+        self.scalars = [ref[0] for ref in gmem.scalars_in]
         self.row_vectors = {
             r: {
                 i: load_vector(ref.at[pl.ds(row + r, FRAGMENT_ROWS)], COLUMNS)
@@ -169,6 +171,9 @@ class _Fragment:
         strip = (lax.div(self.origin[0], FRAGMENT_ROWS),) if is_per_strip else ()
         ref = self.owner.gmem.columns_in[i].at[*strip, pl.ds(self.origin[1], self.shape[1])]
         return lax.broadcast_in_dim(load_vector(ref, ROWS), self.shape, (1,))
+
+    def scalar(self, i: int) -> jax.Array:
+        return self.owner.scalars[i]
 
     def _offsets(self, axis: int) -> jax.Array:
         return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=plgpu.Layout.WGMMA)

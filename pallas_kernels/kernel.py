@@ -33,6 +33,7 @@ class Operands(NamedTuple):
     tiles: Sequence[jax.Array] = ()
     rows: Sequence[jax.Array] = ()
     columns: Sequence[jax.Array] = ()
+    scalars: Sequence[jax.Array] = ()
 
 
 def _padded_shape(schedule: Schedule) -> tuple[int, int]:
@@ -72,6 +73,7 @@ def _padded(schedule: Schedule, operands: Operands) -> Operands:
             pad(v, rows // FRAGMENT_ROWS, columns) if v.ndim == 2 else pad(v, columns)
             for v in operands.columns
         ],
+        [scalar.reshape(1) for scalar in operands.scalars],
     )
 
 
@@ -135,7 +137,7 @@ def launch(
             ref if out.overwrites is None else in_place[out.overwrites]
             for ref, out in zip(fresh, problem.tiles_out, strict=True)
         ]
-        gmem = Globals(tiles_in, inputs.rows, inputs.columns, tiles_out, partials)
+        gmem = Globals(tiles_in, inputs.rows, inputs.columns, inputs.scalars, tiles_out, partials)
         _run(schedule, epilogue, inputs, gmem, scratch)
 
     fresh, partials = plgpu.kernel(

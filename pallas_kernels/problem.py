@@ -21,6 +21,7 @@ class Fragment(Protocol):
     def tile(self, i: int) -> jax.Array: ...
     def row_vector(self, i: int) -> jax.Array: ...
     def column_vector(self, i: int) -> jax.Array: ...
+    def scalar(self, i: int) -> jax.Array: ...
     def index(self, axis: int) -> jax.Array: ...
     def is_column(self, index: jax.Array) -> jax.Array: ...
 
@@ -84,6 +85,7 @@ class Problem:
       group: The epilogue must see exactly this many columns at once.
       per_strip: Which of the `columns_in` operands are `[ceil(m / 64), n]` and not `[n]`: they have
         a row for each strip of 64 rows.
+      scalars_in: How many operands are one float32 number.
       tail: One more pair, of 16-bit factors, that is added after the FP8 ones.
     """
 
@@ -101,6 +103,7 @@ class Problem:
     reductions: tuple[Reduction, ...] = ()
     tail: Depth | None = None
     per_strip: tuple[int, ...] = ()
+    scalars_in: int = 0
 
     def __post_init__(self) -> None:
         if self.dtype == FP8 and not self.transposed:

@@ -23,6 +23,7 @@ from coda_jax.ir import graph
 from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.program import Output
 from coda_jax.runtime import fp8
+from coda_jax.runtime.partition import SCALE
 from coda_jax.runtime.product import FP8, LAST, Factor
 from coda_jax.runtime.sharding import vary, whole
 from coda_jax.stages.plan import Gain, Plan, Step, View
@@ -183,7 +184,7 @@ class _StageBackward:
         for use in uses:
             if use.is_fp8:
                 receive = functools.partial(self.gradients.add_for_fp8, use)
-                self._store([d_acc, Output(top, Kind.SCALAR, FLOAT)], receive)
+                self._store([d_acc, Output(top, Kind.ROW, FLOAT)], receive)
             else:
                 self._store([d_acc], functools.partial(self.gradients.add, use))
 
@@ -201,12 +202,13 @@ class _StageBackward:
             self.gradients.add_factors(use, for_x, for_w, joint)
 
         def divided(node: Node, scale: jax.Array) -> Output:
-            self.operands[key := f"multiplier{len(self.operands)}"] = 1 / scale
-            return Output(graph.apply("mul", node, graph.operand(key, Kind.SCALAR)), Kind.TILE, FP8)
+            self.operands[key := f"{SCALE}_stored{len(self.operands)}"] = scale
+            inverse = graph.apply("div", graph.constant(1), graph.operand(key, Kind.SCALAR))
+            return Output(graph.apply("mul", node, inverse), Kind.TILE, FP8)
 
         for node, use, top, shared in zip(nodes, uses, tops, scales_for(uses, tops), strict=True):
             # The shared scale is too coarse for the gradient of a weight far below its sibling.
-            own = shared if len(uses) == 1 else fp8.scale_for(top)
+            own = shared if len(uses) == 1 else fp8.tensor_scale(top)
             for_x = divided(node, shared)
             for_w = (for_x if own is shared else divided(node, own))._replace(transposed=True)
             copies = [for_x if use.saved_w else None, for_w if use.w else None]

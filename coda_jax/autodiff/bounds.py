@@ -71,7 +71,7 @@ def needed(pullback: Pullback, args: Arguments[Var]) -> dict[str, Output]:
 def tops(
     nodes: Sequence[Node], host: Sequence[Pending], operands: Mapping[str, jax.Array], stage: Stage
 ) -> list[jax.Array]:
-    """A bound on each of `nodes`, whose accumulator will hold `host`. Empty if there is none."""
+    """Bounds on the rows of each of `nodes`, after the products `host`. Empty if there are none."""
     tiles = [leaf for leaf in _leaves(nodes) if leaf.is_tile and leaf.op == "operand"]
     has_other_cotangent = any(map(_is_seed, tiles))
     if _TOP not in operands or not host or has_other_cotangent or not all(map(_is_bounded, nodes)):
@@ -124,7 +124,7 @@ def _read_twice(root: Node) -> list[Node]:
 
 
 def _largest(root: Node, ranges: Mapping[Node, Interval], xp: ModuleType) -> Numbers:
-    """The largest magnitude that `root` can have, over all rows."""
+    """The largest magnitude that `root` can have in each row."""
     cut = _read_twice(root)[:_MOST_CUT]
     ranges = {**ranges, **{node: interval(node, ranges, xp) for node in cut}}
     rank = max(xp.ndim(bounds.low) for bounds in ranges.values()) + len(cut)
@@ -138,7 +138,7 @@ def _largest(root: Node, ranges: Mapping[Node, Interval], xp: ModuleType) -> Num
         return Interval(*(xp.clip(c.reshape(shape), low, high) for c in (_CUTS[:-1], _CUTS[1:])))
 
     low, high = interval(root, {node: placed(node) for node in ranges}, xp)
-    return xp.max(xp.maximum(-low, high))
+    return xp.max(xp.maximum(-low, high), axis=tuple(range(len(cut))))
 
 
 @functools.lru_cache(maxsize=1024)

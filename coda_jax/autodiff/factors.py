@@ -18,7 +18,7 @@ from coda_jax.ir import graph
 from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.program import Output
 from coda_jax.runtime import dispatch, fp8
-from coda_jax.runtime.product import FIRST, LAST, Factor, combined, scale_rows
+from coda_jax.runtime.product import FIRST, LAST, Factor, scale_rows
 from coda_jax.stages.stage import Stage, Term, Weight
 
 
@@ -86,10 +86,10 @@ def quantised(
     elif top is not None and r is None:
         top, origin = fp8.as_stored(top, x.dtype), "the input's maximum, from its epilogue"
     else:
-        top = fp8.top_of(x if r is None else scale_rows(x, r))
+        top = fp8.row_tops(x if r is None else scale_rows(x, r))
         origin = "the input's maximum, from a pass"
-    scale = fp8.scale_for(top)
-    multipliers = (combined(1 / scale, r) if is_wanted else None for is_wanted in copies)
-    arrays = fp8.cast(x, *multipliers, rows=stage.rows, implementation=stage.implementation)
+    scale = fp8.tensor_scale(top)
+    plain, transposed = (scale if is_wanted else None for is_wanted in copies)
+    arrays = fp8.cast(x, plain, transposed, r, rows=stage.rows, implementation=stage.implementation)
     first, second = (None if a is None else Factor(a, LAST, scale, origin) for a in arrays)
     return first, second

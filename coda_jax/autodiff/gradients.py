@@ -51,7 +51,7 @@ class _Uncast(NamedTuple):
 def scales_for(uses: Sequence[Use], tops: Sequence[jax.Array]) -> list[jax.Array]:
     """FP8 scales for cotangents that meet in one `x`, which let them share an accumulator."""
     weights = [use.saved_w for use in uses if use.saved_w is not None]
-    return fp8.joint_scales(tops, weights) if weights else list(map(fp8.scale_for, tops))
+    return fp8.joint_scales(tops, weights) if weights else list(map(fp8.tensor_scale, tops))
 
 
 class Gradients:
@@ -65,10 +65,10 @@ class Gradients:
         """Takes the cotangent of a product that is not FP8."""
         self.add_factors(use, Factor(d_acc), Factor(d_acc, FIRST))
 
-    def add_for_fp8(self, use: Use, d_acc: jax.Array, top: jax.Array) -> None:
-        """Takes a cotangent with its maximum. It is cast when its siblings are known too."""
+    def add_for_fp8(self, use: Use, d_acc: jax.Array, tops: jax.Array) -> None:
+        """Takes a cotangent with its rows' maxima. It is cast when its siblings are known too."""
         key = use.x, use.r_identity, use.stage.implementation
-        top = fp8.as_stored(top, d_acc.dtype)
+        top = fp8.as_stored(tops, d_acc.dtype)
         self._uncast.setdefault(key, []).append(_Uncast(use, d_acc, top))
 
     def cast_for(self, variables: Iterable[Var]) -> None:
@@ -82,10 +82,10 @@ class Gradients:
         uses, _, tops = zip(*group, strict=True)
         origin, joint = "the gradient's maximum, from its epilogue", object()
         for (use, d_acc, top), shared in zip(group, scales_for(uses, tops), strict=True):
-            scales = (shared if use.saved_w else None, fp8.scale_for(top) if use.w else None)
+            scales = (shared if use.saved_w else None, fp8.tensor_scale(top) if use.w else None)
             copies = fp8.cast(
                 d_acc,
-                *jax.tree.map(lambda scale: 1 / scale, scales),
+                *scales,
                 rows=use.stage.rows,
                 implementation=use.stage.implementation,
             )

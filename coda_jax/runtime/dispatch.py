@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from coda_jax.ir import graph
-from coda_jax.ir.graph import FLOAT, Kind
+from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.program import Output, Program, strips_shape
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.runtime import configs, launches, library, mosaic
 from coda_jax.runtime import implementation as implementations
 from coda_jax.runtime.arrays import Evaluator
 from coda_jax.runtime.implementation import Implementation
+from coda_jax.runtime.partition import SCALE
 from coda_jax.runtime.product import LAST, Factor, Pair, Product, combined, origins, unscaled
 from coda_jax.runtime.sharding import Rows, vary
 
@@ -82,16 +84,22 @@ def multiply(
 
 
 def multiply_transposed(
-    name: str, left: Factor, right: Factor, rows: Rows, implementation: Implementation | None
+    name: str,
+    left: Factor,
+    right: Factor,
+    rows: Rows,
+    implementation: Implementation | None,
+    dtype: DTypeLike = jnp.bfloat16,
 ) -> jax.Array:
     """The float32 sum over all `rows` of two transposed FP8 activations: a weight's gradient.
 
-    It goes to cuBLAS for its exact sums, as the number of terms is that of the tokens.
+    It goes to cuBLAS for its exact sums, as the number of terms is that of the tokens. Each
+    device's share is rounded to `dtype`.
     """
 
     def local(left: Factor, right: Factor) -> jax.Array:
         left, right = (x.with_values(x.values.reshape(x.values.shape[-2:])) for x in (left, right))
-        total = library.dot(left, right, jnp.dtype(jnp.bfloat16), implementation, exact=True)
+        total = library.dot(left, right, jnp.dtype(dtype), implementation, exact=True)
         return rows.stacked(_marked(name, left, right, total))
 
     bare = [dataclasses.replace(factor, scale=None) for factor in (left, right)]
@@ -125,14 +133,20 @@ def _scaled_in_epilogue(
         scale = left.scale if left.scale is None or not left.scale.ndim else rows.fit(left.scale, 0)
         return dataclasses.replace(left, values=rows.fit(left.values, 1), scale=scale)
 
-    product, scales = unscaled([Pair(fitted(left), rights) for left, rights in product])
-    replacements, operands = {}, dict(operands)
-    for way, scale in enumerate(scales):
-        if scale is not None:
-            operands[key := f"scale{way}"] = scale
-            leaf = graph.operand(key, Kind.ROW if scale.ndim else Kind.SCALAR)
-            replacements[graph.accumulator(way)] = graph.apply("mul", graph.accumulator(way), leaf)
-    return program.substituted(replacements), product, operands
+    def as_node(name: str, scale: jax.Array | None) -> list[Node]:
+        if scale is None:
+            return []
+        scales[key := f"{SCALE}_{name}"] = scale
+        return [graph.operand(key, Kind.ROW if scale.ndim else Kind.SCALAR)]
+
+    product = [Pair(fitted(left), rights) for left, rights in product]
+    scales: dict[str, jax.Array] = {}
+    multiply, replacements = functools.partial(graph.apply, "mul"), {}
+    for way, right in enumerate(product[0].rights):
+        if nodes := as_node("left", product[0].left.scale) + as_node(f"right{way}", right.scale):
+            acc = graph.accumulator(way)
+            replacements[acc] = multiply(acc, functools.reduce(multiply, nodes))
+    return program.substituted(replacements), unscaled(product), {**operands, **scales}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

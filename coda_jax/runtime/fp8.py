@@ -28,6 +28,7 @@ LARGEST = float(jnp.finfo(FP8).max)
 _LEAST_TOP, _LEAST_WEIGHT_TOP = 1e-30, 1e-12
 
 type Copies = tuple[jax.Array | None, jax.Array | None]
+type Factors = tuple[jax.Array | None, jax.Array | None]  # For each row, and for each column.
 
 
 class QuantisedWeight[T](NamedTuple):
@@ -48,8 +49,8 @@ def weight_factor(w: QuantisedWeight[jax.Array], backward: bool = False) -> Fact
     return Factor(values, contracted, w.scale, "the weight's maximum")
 
 
-def top_of(x: jax.Array) -> jax.Array:
-    return jnp.max(jnp.abs(x)).astype(FLOAT)
+def row_tops(x: jax.Array) -> jax.Array:
+    return jnp.max(jnp.abs(x), axis=-1).astype(FLOAT)
 
 
 def as_stored(top: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -59,13 +60,18 @@ def as_stored(top: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.maximum(top, lax.optimization_barrier(top.astype(dtype)).astype(FLOAT))
 
 
-def scale_for(top: jax.Array) -> jax.Array:
-    return jnp.maximum(top, _LEAST_TOP) / LARGEST
+def scale_for(top: jax.Array, least: float = _LEAST_TOP) -> jax.Array:
+    return jnp.maximum(top, least) / LARGEST
+
+
+def tensor_scale(tops: jax.Array, least: float = _LEAST_TOP) -> jax.Array:
+    """One scale for rows that have these `tops`. Divided first, they take XLA one launch."""
+    return jnp.max(scale_for(tops, least))
 
 
 def joint_scales(tops: Sequence[jax.Array], weights: Sequence[Factor]) -> list[jax.Array]:
     """Scales for the left factors of a sum, such that every pair has the same combined scale."""
-    own = [scale_for(top) for top in tops]
+    own = [tensor_scale(top) for top in tops]
     pairs = [(scale, w.scale) for scale, w in zip(own, weights, strict=True) if w.scale is not None]
     joint = functools.reduce(jnp.maximum, [left * right for left, right in pairs])
     return own if len(own) == 1 else [jnp.maximum(joint / right, left) for left, right in pairs]
@@ -76,6 +82,7 @@ def cast(
     x: jax.Array,
     plain: jax.Array | None,
     transposed: jax.Array | None,
+    r: jax.Array | None = None,
     *,
     rows: Rows,
     implementation: Implementation | None,
@@ -84,20 +91,17 @@ def cast(
 
     Args:
       x: `[*rows, N]`.
-      plain: What the copy of the same shape is multiplied by: one number, or one for each row.
-        None leaves that copy out.
+      plain: The scale of the copy that has the same shape. None leaves that copy out.
       transposed: The same for the copy that holds each device's rows as `[N, rows]`.
+      r: A factor for each row of `x`.
     """
 
-    def local(x: jax.Array, factors: Copies) -> Copies:
-        x = rows.flat(x)
-        factors = jax.tree.map(lambda f: rows.flat(f) if f.ndim else jnp.full(len(x), f), factors)
-        first, second = _cast_matrix(x, factors, None, implementation)
+    def local(x: jax.Array, r: jax.Array | None, scales: Copies) -> Copies:
+        x, r = jax.tree.map(rows.flat, (x, r))
+        first, second = _cast_matrix(x, scales, (r, None), implementation)
         return jax.tree.map(rows.unflat, first), jax.tree.map(rows.stacked, second)
 
-    factors = (plain, transposed)
-    are_rows = (True, tuple(f is not None and f.ndim > 0 for f in factors))
-    copies = rows.map(local, (x, factors), are_rows, True)
+    copies = rows.map(local, (x, r, (plain, transposed)), (True, True, False), True)
     return jax.tree.map(lambda copy: vary(copy, rows.varying), copies)
 
 
@@ -123,11 +127,10 @@ def quantise_weight(
         return QuantisedWeight(*((values, None) if transposed else (None, values)), scale)
 
     def local(w: jax.Array, gain: jax.Array | None, scale: jax.Array) -> Copies:
-        factor = jnp.full(len(w), 1 / scale) * (1.0 if transposed or gain is None else gain)
-        forward, backward = factor, factor if both else None
+        forward, backward = scale, scale if both else None
         if transposed:
-            return _cast_matrix(w, (forward, backward), gain, implementation)
-        return _cast_matrix(w, (backward, forward), None, implementation)[::-1]
+            return _cast_matrix(w, (forward, backward), (None, gain), implementation)
+        return _cast_matrix(w, (backward, forward), (gain, None), implementation)[::-1]
 
     nk, kn = Rows((), mesh, (), frozenset()).map(local, (w, gain, scale), (False,) * 3, False)
     return QuantisedWeight(nk, kn, scale)
@@ -142,52 +145,51 @@ def quantise_once(w: jax.Array, transposed: bool) -> QuantisedWeight[jax.Array]:
 
 
 def _weight_scale(w: jax.Array) -> jax.Array:
-    return jnp.maximum(top_of(w), _LEAST_WEIGHT_TOP) / LARGEST
+    return tensor_scale(row_tops(w), _LEAST_WEIGHT_TOP)
 
 
 def _cast_matrix(
-    x: jax.Array, factors: Copies, columns: jax.Array | None, implementation: Implementation | None
+    x: jax.Array, scales: Copies, factors: Factors, implementation: Implementation | None
 ) -> Copies:
-    """`x * columns * factors[0]` and the transpose of `x * columns * factors[1]`, on one device."""
+    """`x` times its `factors`, over `scales[0]` and transposed over `scales[1]`, on one device."""
     chosen = implementation or implementations.default_implementation(FP8)
     m, n = x.shape
-    shapes = [s for s, f in zip(((m, n), (n, m)), factors, strict=True) if f is not None]
+    shapes = [s for s, f in zip(((m, n), (n, m)), scales, strict=True) if f is not None]
     stores = tuple(launches.type_name(jax.ShapeDtypeStruct(shape, FP8)) for shape in shapes)
     loads = (launches.type_name(x),)
-    name = launches.unique_name("cast", (m, n, 0), loads, stores, columns is None)
+    name = launches.unique_name("cast", (m, n, 0), loads, stores, jax.tree.structure(factors))
     launch = launches.Launch(name, chosen, (m, n, 0), loads, stores, reason="to FP8")
 
-    def call(x: jax.Array, factors: Copies, columns: jax.Array | None) -> Copies:
+    def call(x: jax.Array, scales: Copies, factors: Factors) -> Copies:
         caster = _caster(name, chosen, implementations.multiprocessors(chosen))
-        return launches.mark(launch, caster(x, *factors, columns))
+        return launches.mark(launch, caster(x, scales, factors))
 
-    return (call if chosen == "xla" else jax.custom_batching.sequential_vmap(call))(
-        x, factors, columns
-    )
+    looped = call if chosen == "xla" else jax.custom_batching.sequential_vmap(call)
+    return looped(x, scales, factors)
 
 
 @functools.lru_cache(maxsize=1024)
 def _caster(name: str, implementation: Implementation, multiprocessors: int) -> jax.stages.Wrapped:
     """One jitted function for each distinct cast, so that it is traced and lowered once."""
 
-    def caster(
-        x: jax.Array,
-        plain: jax.Array | None,
-        transposed: jax.Array | None,
-        columns: jax.Array | None,
-    ) -> Copies:
+    def caster(x: jax.Array, scales: Copies, factors: Factors) -> Copies:
+        rows, columns = factors
         if implementation != "xla":
             return cast_to_fp8(
                 x,
-                plain=plain,
-                transposed=transposed,
+                plain=scales[0],
+                transposed=scales[1],
+                rows=rows,
                 columns=columns,
                 multiprocessors=multiprocessors,
                 name=name,
                 interpret=implementation == "interpret",
             )
         wide = x.astype(FLOAT) if columns is None else x.astype(FLOAT) * columns[None]
-        first, second = jax.tree.map(lambda f: (wide * f[:, None]).astype(FP8), (plain, transposed))
+        above = 1.0 if rows is None else rows[:, None]
+        first, second = jax.tree.map(
+            lambda scale: (wide * (above * (1 / scale))).astype(FP8), scales
+        )
         return first, None if second is None else second.T
 
     return launches.named(name, caster)

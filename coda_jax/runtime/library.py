@@ -33,7 +33,8 @@ def dot(
     if left.is_fp8 and has_fp8(implementation):
         precision = lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
     elif left.is_fp8:
-        a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)  # It holds every FP8 value.
+        wide = FLOAT if dtype == FLOAT else jnp.bfloat16  # Each holds every FP8 value.
+        a, b = a.astype(wide), b.astype(wide)
     summed = (left.summed_axes, right.summed_axes)
     return lax.dot_general(a, b, (summed, ((), ())), precision, dtype, out_sharding=sharding)
 

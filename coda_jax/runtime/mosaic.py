@@ -50,6 +50,7 @@ def operands(evaluator: Evaluator, product: Product) -> Operands:
         [_tile(evaluator, node) for node in epilogue.tiles],
         [_vector(evaluator, node, node.kind | Kind.ROW) for node in epilogue.rows],
         [_vector(evaluator, node, Kind.PER_COLUMN) for node in epilogue.columns],
+        [evaluator.array(node, Kind.SCALAR) for node in epilogue.scales],
     )
 
 
@@ -77,6 +78,7 @@ def problem(program: Program, arrays: Operands, transposed: bool) -> Problem:
         ),
         reductions=epilogue.reductions,
         per_strip=tuple(i for i, node in enumerate(epilogue.columns) if program.is_by_strip(node)),
+        scalars_in=len(epilogue.scales),
         tail=None if last.dtype == dtype else Depth(last.shape[1], last.dtype),
     )
 
@@ -109,7 +111,8 @@ class Kernel:
     ) -> tuple[Results, Results]:
         """Folds the batch into the rows when they share everything else; otherwise loops."""
         (mask,) = batched
-        shares_weights = not any(jax.tree.leaves((mask.b, mask.columns, self.program.by_strip)))
+        unshared = mask.b, mask.columns, mask.scalars, self.program.by_strip
+        shares_weights = not any(jax.tree.leaves(unshared))
         if shares_weights and all(axis != ROWS for _, axis in partition(self.program).reductions):
 
             def fold(x: jax.Array, is_batched: bool) -> jax.Array:
@@ -149,7 +152,7 @@ def _jitted(owner: Kernel, schedule: Schedule) -> tuple[launches.Launch, jax.sta
         return describe(node.kind, node.dtype)
 
     loads = [describe(n.kind, t.dtype) for n, t in zip(epilogue.tiles, task.tiles_in, strict=True)]
-    loads += map(vector, (*epilogue.rows, *epilogue.columns))
+    loads += map(vector, (*epilogue.rows, *epilogue.columns, *epilogue.scales))
     stores = [describe(o.kind, o.dtype, transposed=o.transposed) for o in epilogue.stores]
     stores += map(vector, epilogue.reduced)
     launch = launches.Launch(

@@ -19,10 +19,21 @@ from coda_jax.ir.graph import BOOL, FLOAT, FULL, Kind, Node
 from coda_jax.ir.program import Output, Program
 from coda_jax.pallas_kernels.problem import COLUMNS, ROWS, Fragment, Reduction
 
+SCALE = "scale"  # The keys of FP8 scales start with this.
+
+
+def _is_scale(node: Node) -> bool:
+    """Whether it is one number, made of FP8 scales. XLA would take a launch for each of those."""
+    if node.kind != Kind.SCALAR or node.op not in ("operand", "mul", "div"):
+        return False
+    if node.op == "operand":
+        return node.params[0].startswith(SCALE)
+    return all(_is_scale(arg) or arg.op == "constant" for arg in node.args)
+
 
 def _is_loaded(node: Node) -> bool:
     """Whether the kernel reads this node from memory, and does not compute it."""
-    if node.op in ("operand", "constant", "accumulator", "column_index"):
+    if node.op in ("operand", "constant", "accumulator", "column_index") or _is_scale(node):
         return node.op == "operand"
     if node.op == "reduce":
         return node.crosses_tiles or not node.args[0].is_tile
@@ -45,7 +56,7 @@ class KernelEpilogue:
     """The part of a program that runs in the kernel, as `pallas_kernels` calls it.
 
     Attributes:
-      tiles, rows, columns: The nodes that it loads.
+      tiles, rows, columns, scales: The nodes that it loads.
       stores: The tiles that it stores.
       reduced: The reductions that it starts.
       cheap: Each stored or reduced value, in fewer instructions.
@@ -54,6 +65,7 @@ class KernelEpilogue:
     tiles: tuple[Node, ...]
     rows: tuple[Node, ...]
     columns: tuple[Node, ...]
+    scales: tuple[Node, ...]
     stores: tuple[Output, ...]
     reduced: tuple[Node, ...]
     cheap: Mapping[Node, Node] = dataclasses.field(compare=False)
@@ -79,6 +91,8 @@ class KernelEpilogue:
             elif node in self.columns:
                 x = fragment.column_vector(self.columns.index(node))
                 x = x if node.width == FULL else lax.slice(x, (0, 0), (rows, node.width))
+            elif node in self.scales:
+                x = fragment.scalar(self.scales.index(node))
             elif label := _picked_column(node):
                 return fragment.is_column(value(label))
             else:
@@ -131,8 +145,9 @@ def partition(program: Program) -> KernelEpilogue:
     tiles = tuple(node for node in loaded if node.is_tile and not program.is_by_strip(node))
     return KernelEpilogue(
         tiles=tiles,
-        rows=tuple(node for node in loaded if Kind.COLUMN not in node.kind),
+        rows=tuple(node for node in loaded if Kind.COLUMN not in node.kind and not _is_scale(node)),
         columns=tuple(node for node in loaded if Kind.COLUMN in node.kind and node not in tiles),
+        scales=tuple(filter(_is_scale, loaded)),
         stores=tuple(dict.fromkeys(stores)),
         reduced=tuple(reduced),
         cheap=dict(zip(roots, cheapen(roots, _is_loaded), strict=True)),

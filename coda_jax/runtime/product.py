@@ -69,8 +69,8 @@ def scale_rows(x: jax.Array, scale: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) * (scale[..., None] if scale.ndim else scale)
 
 
-def unscaled(product: Product) -> tuple[list[Pair], list[jax.Array | None]]:
-    """The product with no scales, and the scale that each accumulator then lacks.
+def unscaled(product: Product) -> list[Pair]:
+    """The product with no scales. Its accumulators then lack those of the first pair.
 
     FP8 weights are also given the one layout that the tensor cores take for them, `[N, K]`.
     """
@@ -86,11 +86,10 @@ def unscaled(product: Product) -> tuple[list[Pair], list[jax.Array | None]]:
             values, contracted = lax.transpose(values, (1, 0)), LAST
         return Factor(values, contracted)
 
-    pairs = [
+    return [
         Pair(rescaled(left, lead.left), tuple(map(rescaled, rights, lead.rights)))
         for left, rights in product
     ]
-    return pairs, [combined(lead.left.scale, right.scale) for right in lead.rights]
 
 
 def origins(*factors: Factor) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Tuning files: measured configs by problem. One ships; users may add their own."""
+"""Tuning files: measured configs by problem. One ships for each card; users may add their own."""
 
 import contextlib
 import dataclasses
@@ -12,9 +12,12 @@ import jax
 
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.pallas_kernels.problem import FP8, Problem
+from coda_jax.runtime.implementation import hopper
 
 FORMAT = 1
-SHIPPED = pathlib.Path(__file__).with_name("hopper.json")
+SHIPPED = {
+    card: pathlib.Path(__file__).with_name(f"{card.lower()}.json") for card in ("H100", "H200")
+}
 Choice = GemmConfig | None  # None: cuBLAS followed by XLA was faster than the kernel.
 
 _loaded = jax.make_user_context(default_value=())
@@ -76,13 +79,16 @@ def use_tuning(path: str | os.PathLike[str]) -> contextlib.AbstractContextManage
 
 
 @functools.cache
-def _shipped() -> dict[str, Choice]:
-    return read(SHIPPED)
+def _shipped(device_kind: str) -> dict[str, Choice]:
+    """What was measured on this kind of card, and for any other problem on another kind."""
+    cards = sorted(SHIPPED, key=lambda card: card in device_kind)
+    return {name: choice for card in cards for name, choice in read(SHIPPED[card]).items()}
 
 
 def lookup(problem: Problem) -> tuple[Choice, str] | None:
     """The measured choice for `problem` and its source, if there is one."""
-    for choices, source in ((dict(_loaded.value), "tuning file"), (_shipped(), "shipped table")):
+    shipped = _shipped(device.device_kind if (device := hopper()) else "H100")
+    for choices, source in ((dict(_loaded.value), "tuning file"), (shipped, "shipped table")):
         if (name := key(problem)) in choices:
             return choices[name], source
     return None

@@ -16,9 +16,9 @@ from coda_jax.stages.plan import Builder, Plan, Quantise, Step, rewrite_stages
 from coda_jax.stages.stage import Stage, Term, Weight
 
 
-def largest(tile: Node, axes: Kind = Kind.TILE) -> Node:
-    """The largest magnitude in a tile, or along some of its axes."""
-    return graph.reduce("max", graph.apply("abs", tile), axes)
+def largest(tile: Node) -> Node:
+    """The largest magnitude in each row. In a pass, XLA finds it along with the row's sums."""
+    return graph.reduce("max", graph.apply("abs", tile), Kind.PER_COLUMN)
 
 
 def set_precision(plan: Plan) -> Plan:

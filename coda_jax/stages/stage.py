@@ -50,7 +50,7 @@ class Term[T]:
     """`x` times one weight for each accumulator.
 
     Attributes:
-      top: The largest magnitude in `x`, if the epilogue that made `x` found it.
+      top: The largest magnitude in each row of `x`, if the epilogue that made `x` found it.
     """
 
     x: T

@@ -61,6 +61,7 @@ def random_operands(program: Program, problem: Problem) -> Operands:
             vector((strips, n) if i in problem.per_strip else (n,), node.dtype)
             for i, node in enumerate(epilogue.columns)
         ],
+        [vector((), FLOAT) for _ in epilogue.scales],
     )
 
 
@@ -146,12 +147,12 @@ class Bench:
             side, pairs = LAST if problem.transposed else FIRST, zip(*operands[:2], strict=True)
             product = [Pair(Factor(a), tuple(Factor(w, side) for w in b)) for a, b in pairs]
             library.accumulate(evaluator, product)
-            nodes = (*epilogue.tiles, *epilogue.rows, *epilogue.columns)
+            nodes = (*epilogue.tiles, *epilogue.rows, *epilogue.columns, *epilogue.scales)
             for node, array in zip(nodes, jax.tree.leaves(operands[2:]), strict=True):
                 if self.program.is_by_strip(node):
                     array = jnp.repeat(array, FRAGMENT_ROWS, axis=0)
                 kind = node.kind | (Kind.ROW if node in epilogue.rows else Kind.GROUP)
-                shape = evaluator.shape(node.kind if node.is_tile else kind)
+                shape = evaluator.shape(node.kind if node.is_tile or not array.ndim else kind)
                 evaluator.known[node] = array.reshape(shape).astype(node.dtype)
             return [*map(evaluator.output, epilogue.stores)], [*map(evaluator, epilogue.reduced)]
 

@@ -5,11 +5,27 @@ import jax.numpy as jnp
 
 import coda_jax as coda
 from tests.harness import BF16, F32, normal, weight
+from tests.numerics import assert_close, errors
 
 # e4m3 rounds to 2.6%, and a gradient passes through about ten roundings.
 AGAINST_FLOAT32 = 0.12
 # Two implementations sum in different orders, so a few elements round the other way.
 BETWEEN_IMPLEMENTATIONS = 0.03
+
+
+def assert_same_recipe(implementation, found, recipe, exact):
+    """`found` is as near to `exact` as XLA's `recipe` is, and shares most of its roundings.
+
+    Hopper's FP8 sums drop bits. A change of `e` before a rounding to steps of `s` becomes
+    `sqrt(e * s)` after it, so several roundings take two results 3% to 5% apart. Results with
+    unrelated roundings would differ by 1.4 times their error.
+    """
+    assert_close(found, exact, AGAINST_FLOAT32)
+    ours, theirs, apart = errors(found, exact), errors(recipe, exact), errors(found, recipe)
+    assert all(ours[key] <= 1.2 * theirs[key] for key in ours), (ours, theirs)
+    assert all(apart[key] <= theirs[key] for key in ours), (apart, theirs)
+    if implementation == "interpret":
+        assert_close(found, recipe, BETWEEN_IMPLEMENTATIONS)
 
 
 def arguments(rows=(2, 16), d=128, wide=256, dtype=BF16, transposed=True):

@@ -91,9 +91,9 @@ def test_the_kernels_compute_the_same_recipe(implementation):
         return with_gradients(functools.partial(layer.fused, i))
 
     args = layer.arguments(rows=(3, 25))
-    found = run(build, implementation, *args)
-    assert_close(found, run(build, "xla", *args), layer.BETWEEN_IMPLEMENTATIONS)
-    assert_close(found, reference(with_gradients(layer.plain), *args), layer.AGAINST_FLOAT32)
+    found, recipe = (run(build, i, *args) for i in (implementation, "xla"))
+    exact = reference(with_gradients(layer.plain), *args)
+    layer.assert_same_recipe(implementation, found, recipe, exact)
 
 
 @pytest.mark.gpu
@@ -103,7 +103,26 @@ def test_a_wide_layer_on_the_gpu():
         jax.jit(with_gradients(functools.partial(layer.fused, i)))(*args) for i in ("mosaic", "xla")
     )
     print(errors(found, recipe))
-    assert_close(found, recipe, layer.BETWEEN_IMPLEMENTATIONS)
+    exact = reference(with_gradients(layer.plain), *args)
+    layer.assert_same_recipe("mosaic", found, recipe, exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_one_rounding_deep_the_kernels_agree_closely(has_norm):
+    def projection(implementation, x, p):
+        options = {"implementation": implementation, "precision": "fp8", "transposed": True}
+        return coda.linear(
+            x, p["up"], norm=coda.RMSNorm(p["gain"]) if has_norm else None, **options
+        )
+
+    x, p = layer.arguments(rows=(2, 1000), d=1024, wide=2816)
+    args = x, {key: p[key] for key in ("up", "gain")[: 1 + has_norm]}
+    found, recipe = (
+        jax.jit(with_gradients(functools.partial(projection, i)))(*args) for i in ("mosaic", "xla")
+    )
+    print(errors(found, recipe))
+    assert_close(found, recipe, 4e-3)  # One rounding to bfloat16.
 
 
 @pytest.fixture(scope="module", params=["xla", MOSAIC])

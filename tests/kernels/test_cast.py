@@ -13,10 +13,11 @@ from tests.harness import BF16, F16, F32, KERNELS, compile_kernels, normal, run
 
 
 def caster(implementation, name="coda_cast"):
-    return lambda x, plain, transposed, columns: cast_to_fp8(
+    return lambda x, plain, transposed, rows, columns: cast_to_fp8(
         x,
         plain=plain,
         transposed=transposed,
+        rows=rows,
         columns=columns,
         multiprocessors=1 if implementation == "interpret" else multiprocessors(implementation),
         name=name,
@@ -25,18 +26,18 @@ def caster(implementation, name="coda_cast"):
 
 
 def compare(implementation, m, n, dtype, given):
-    x, sizes = normal(m, n, dtype=dtype), {"plain": m, "transposed": m, "columns": n}
-    factors = [normal(size, dtype=F32) if key in given else None for key, size in sizes.items()]
+    x, scales = normal(m, n, dtype=dtype), {"plain": np.float32(0.3), "transposed": np.float32(7)}
+    known = scales | {"rows": normal(m, dtype=F32), "columns": normal(n, dtype=F32)}
+    factors = [value if key in given else None for key, value in known.items()]
     found = run(caster, implementation, x, *factors)
-    x, (plain, transposed, columns) = np.asarray(x, np.float32), jax.device_get(factors)
+    x, (*scales, rows, columns) = np.asarray(x, np.float32), jax.device_get(factors)
     x = x if columns is None else x * columns
-    for copy, rows, arrange in zip(
-        found, (plain, transposed), (np.asarray, np.transpose), strict=True
-    ):
-        if rows is None:
+    rows = np.ones(m, np.float32) if rows is None else rows
+    for copy, scale, arrange in zip(found, scales, (np.asarray, np.transpose), strict=True):
+        if scale is None:
             assert copy is None
         else:
-            expected = arrange((x * rows[:, None]).astype(FP8))
+            expected = arrange((x * (rows * (1 / scale))[:, None]).astype(FP8))
             assert copy.dtype == FP8
             np.testing.assert_array_equal(np.asarray(copy).view(np.uint8), expected.view(np.uint8))
 
@@ -45,8 +46,8 @@ def compare(implementation, m, n, dtype, given):
 @pytest.mark.parametrize(
     ("m", "n", "dtype", "given"),
     [
-        (300, 264, BF16, "plain transposed columns"),
-        (129, 131, F32, "transposed"),
+        (300, 264, BF16, "plain transposed rows columns"),
+        (129, 131, F32, "transposed rows"),
         (1, 1, F16, "plain"),
     ],
 )
@@ -57,13 +58,15 @@ def test_ragged_casts(implementation, m, n, dtype, given):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_a_cast_with_many_tiles_for_each_block(dtype):
-    compare("mosaic", 4100, 4104, dtype, "plain transposed columns")
+    compare("mosaic", 4100, 4104, dtype, "plain transposed rows columns")
 
 
 def test_the_cast_compiles_without_spills(capfd):
     def both(x, rows, columns):
-        cast = functools.partial(caster, "mosaic")
-        return [cast(f"coda_{t.__name__}")(x.astype(t), rows, rows, columns) for t in (BF16, F32)]
+        cast, scales = functools.partial(caster, "mosaic"), rows[:2]
+        return [
+            cast(f"coda_{t.__name__}")(x.astype(t), *scales, rows, columns) for t in (BF16, F32)
+        ]
 
     shapes = [jax.ShapeDtypeStruct(shape, F32) for shape in ((8192, 2048), (8192,), (2048,))]
     assert list(compile_kernels(capfd, both, *shapes).values()) == [0, 0]

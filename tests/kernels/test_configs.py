@@ -15,7 +15,12 @@ from tests.harness import BF16, TOLERANCE, normal, reference, weight
 from tests.kernels import direct
 from tests.numerics import assert_close
 
-SHIPPED = {key: config for key, config in table.read(table.SHIPPED).items() if config}
+SHIPPED = [
+    pytest.param(key, config, id=f"{card} {key}")
+    for card, path in table.SHIPPED.items()
+    for key, config in table.read(path).items()
+    if config
+]
 FP8_SHAPE = 4100, 18 * 128, (840,)
 RESIDUAL = "m=0 n=1x0 k=0 w=kn group=0 in=2 vectors=1,0 out=2 reduce=sum1"
 TILINGS = rule.ranked(
@@ -73,12 +78,12 @@ def test_each_tiling_of_the_rule(config):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("key", SHIPPED)
-def test_each_shipped_config(key):
+@pytest.mark.parametrize(("key", "config"), SHIPPED)
+def test_each_shipped_config(key, config):
     if "e4m3" in key:
-        direct.compare(direct.fp8_problem_like(key, *FP8_SHAPE), SHIPPED[key], "mosaic")
+        direct.compare(direct.fp8_problem_like(key, *FP8_SHAPE), config, "mosaic")
     else:
-        compare(key, SHIPPED[key])
+        compare(key, config)
 
 
 def test_each_shipped_config_fits_its_problem():
@@ -86,7 +91,7 @@ def test_each_shipped_config_fits_its_problem():
         return jax.ShapeDtypeStruct(shape, dtype)
 
     assert SHIPPED
-    for key, config in SHIPPED.items():
+    for key, config in (entry.values for entry in SHIPPED):
         if "e4m3" in key:
             assert misfit(direct.fp8_problem_like(key, *FP8_SHAPE), config) is None
             continue

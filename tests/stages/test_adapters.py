@@ -84,9 +84,10 @@ def test_adapters_on_an_fp8_base(implementation):
     def build(i):
         return with_gradients(functools.partial(ours, i))
 
-    found = run(build, implementation, *args)
-    assert_close(found, run(build, "xla", *args), layer.BETWEEN_IMPLEMENTATIONS)
-    assert_close(found, reference(with_gradients(theirs), *args), layer.AGAINST_FLOAT32)
+    found, recipe = (run(build, i, *args) for i in (implementation, "xla"))
+    layer.assert_same_recipe(
+        implementation, found, recipe, reference(with_gradients(theirs), *args)
+    )
 
 
 def test_a_base_that_is_an_array_is_trained_too():
