@@ -27,15 +27,21 @@ def profile(run: Callable[[int], object], calls: int) -> list[dict[str, Any]]:
     As many go before them: the card rests while the profiler starts, and then runs too fast.
     """
     calls = min(calls, _MOST_CALLS)
+    run(1)
+    found = launches(lambda: run(2 * calls))
+    return summarise(found[len(found) // 2 :], calls)
+
+
+def launches(load: Callable[[], object]) -> list[tuple[str, float]]:
+    """The name and the nanoseconds of each launch that `load()` makes, in order."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
-    run(1)
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            run(2 * calls)
+            load()
         (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
-        launches = sorted(_launches(jax.profiler.ProfileData.from_file(str(path))))
-    return summarise(((name, time) for _, name, time in launches[len(launches) // 2 :]), calls)
+        events = sorted(_launches(jax.profiler.ProfileData.from_file(str(path))))
+    return [(name, time) for _, name, time in events]
 
 
 def uses_fp8(rows: Iterable[dict[str, Any]]) -> bool:

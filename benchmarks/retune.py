@@ -16,7 +16,7 @@ import os
 import pathlib
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import jax
@@ -35,6 +35,7 @@ from coda_jax.tuning import candidates, timing
 
 _LAYERS = 2
 _SECONDS = 0.25  # Of each turn.
+_WARM_TURNS = 6
 _MARGIN = 0.985  # A challenger must win by more than the noise.
 
 type Times = dict[str, dict[coda.GemmConfig, list[float]]]
@@ -92,24 +93,20 @@ def _build(spec: str, variant: int, folder: pathlib.Path) -> dict[str, tuple[str
         return {x.name: (table.key(kernel_of(x)[1]), x.config) for x in workload.launches()}
 
 
-def _turns(runs: Mapping[int, Callable[[int], object]], calls: int) -> Iterator[list[Any]]:
+def _turns(
+    runs: Mapping[int, Callable[[int], object]], calls: int
+) -> list[list[tuple[str, float]]]:
     """The launches of each run's turn, there and back, under one unbroken load."""
-    order = [*runs, *reversed(runs)]
-
-    def load() -> None:
-        runs[order[0]](6 * calls)
-        for variant in order:
-            runs[variant](calls)
-
-    launches = breakdown.launches(load)
-    marks = [i for i, (name, _) in enumerate(launches) if name.startswith("coda_exponentials")]
-    turns = marks[len(marks) - len(order) * calls :: calls]
-    for start, end in itertools.pairwise([*turns, len(launches)]):
-        yield launches[start:end]
+    order = [next(iter(runs))] * _WARM_TURNS + [*runs, *reversed(runs)]
+    launches = breakdown.launches(lambda: [runs[variant](calls) for variant in order])
+    size = len(launches) // len(order)  # Every variant makes as many.
+    return [launches[i * size : (i + 1) * size] for i in range(_WARM_TURNS, len(order))]
 
 
 def measure(runs: Mapping[int, Callable[[int], object]], kernels: Mapping[str, Any]) -> Times:
     """Each kernel's time, at the clock of a typical turn, which the library's GEMMs show."""
+    for run in runs.values():
+        run(1)
     seconds = timing.seconds_per_call(next(iter(runs.values())), 2)
     found = []
     for launches in _turns(runs, max(3, round(_SECONDS / seconds))):
