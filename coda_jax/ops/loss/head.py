@@ -21,12 +21,13 @@ from jax import lax
 from coda_jax.gemm import gemm
 from coda_jax.ir.elementwise import rounded
 from coda_jax.operands import column_index, per_column, per_row
+from coda_jax.ops.loss import in_fp8
+from coda_jax.ops.loss.masks import F32, weighted
 from coda_jax.runtime import dispatch
 from coda_jax.runtime.implementation import Implementation
 from coda_jax.runtime.product import FIRST, LAST, Factor
 from coda_jax.stateful import row_logsumexp
 
-F32 = jnp.dtype(jnp.float32)
 # Past this many nats, `cotangent / (1 + S)` nears underflow and `p` nears overflow.
 LARGEST_SAFE_LOSS = 40.0
 _REPAIRED_ROWS = 128  # How many rows past it are computed again at a time.
@@ -43,20 +44,26 @@ class LossStats(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """The differentiable arguments. `w` and `bias` may be padded past the vocabulary.
+    """What the logits are made from. `w` and `bias` may be padded past the vocabulary.
 
     Attributes:
       gain: The weight of the norm before the head, if there is one.
+      table: What FP8 products read in place of `w`. It has no gradient.
     """
 
     x: jax.Array
     w: jax.Array
     bias: jax.Array | None
     gain: jax.Array | None
+    table: in_fp8.Table | None = None
+
+    @property
+    def differentiable(self) -> "ByInput[jax.Array | None]":
+        return ByInput(self.x, self.w, self.bias, self.gain)
 
 
 class ByInput[T](NamedTuple):
-    """Something for each of the `Inputs`, such as its gradient."""
+    """Something for each of the `Inputs` that can have a gradient, such as that gradient."""
 
     x: T
     w: T
@@ -64,6 +71,7 @@ class ByInput[T](NamedTuple):
     gain: T
 
 
+type _Repair = tuple[jax.Array, "Stored", jax.Array, jax.Array]
 type Gradients = ByInput[jax.Array | None]
 
 
@@ -74,16 +82,23 @@ class Losses(NamedTuple):
     stats: LossStats | None
 
 
-class Softmax(NamedTuple):
-    """`scale[:, None] * p` is the gradient of each row's loss, less a uniform smoothing term."""
+class Stored(NamedTuple):
+    """The gradient of the logits, up to a scale for each row. In FP8, with each row's `top`."""
 
     p: jax.Array
+    top: jax.Array | None
+
+
+class Softmax(NamedTuple):
+    """`scale[:, None] * p` is the gradient of each row's loss, less a uniform smoothing term.
+
+    Attributes:
+      entries: In FP8, each row's entry at its label, where `p` then holds zero.
+    """
+
+    stored: Stored
     scale: jax.Array
-
-
-def weighted(weight: jax.Array, values: jax.Array) -> jax.Array:
-    """`weight * values` in float32. Where `weight` is 0, so is the result, whatever `values` is."""
-    return jnp.where(weight == 0, 0.0, weight * values.astype(F32))
+    entries: jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +143,7 @@ class Head:
 
         `real(z, fill)` masks the padding; `other(z, fill)` masks that and the label's column.
         """
-        x, w, bias, _ = inputs
+        x, w, bias, _, table = inputs
         is_padded = w.shape[0 if self.transposed else 1] > self.vocabulary
 
         def epilogue(z: jax.Array, column: jax.Array, label: jax.Array, *rest: jax.Array) -> T:
@@ -143,6 +158,8 @@ class Head:
 
         operands = [column_index(), per_row(labels), *map(per_row, rows)]
         operands += [] if bias is None else [per_column(bias)]
+        if table is not None:
+            return in_fp8.gemm(name, x, table, epilogue, operands, self.implementation)
         return gemm(
             x,
             w,
@@ -155,11 +172,12 @@ class Head:
         )
 
     def _label_logits(self, inputs: Inputs, labels: jax.Array) -> jax.Array:
-        x, w, bias, _ = inputs
-        index = jnp.clip(labels, 0, self.vocabulary - 1)
-        chosen = w[index] if self.transposed else w[:, index].T
-        z = (x.astype(F32) * chosen.astype(F32)).sum(1)
-        return self._cap(z if bias is None else z + bias[index])
+        index = self._columns(labels)
+        z = (inputs.x.astype(F32) * in_fp8.columns_of(inputs.w, index, self.transposed)).sum(1)
+        return self._cap(z if inputs.bias is None else z + inputs.bias[index])
+
+    def _columns(self, labels: jax.Array) -> jax.Array:
+        return jnp.clip(labels, 0, self.vocabulary - 1)
 
     def _is_known(self, labels: jax.Array) -> jax.Array:
         return (labels >= 0) & (labels < self.vocabulary)
@@ -216,16 +234,17 @@ class Head:
 
     def softmax(self, inputs: Inputs, labels: jax.Array) -> tuple[Losses, Softmax]:
         """Each row's loss, and what the gradients need."""
-        if self._smoothing_per_logit or inputs.x.dtype == jnp.float16:
+        if self._smoothing_per_logit or (inputs.x.dtype == jnp.float16 and inputs.table is None):
             return self._softmax_in_two_passes(inputs, labels)
         t, counted = self._label_logits(inputs, labels), labels != self.ignore_index
 
         def exponentials(
             logits: jax.Array, real: Mask, other: Mask, shift: jax.Array
-        ) -> tuple[jax.Array, jax.Array, LossStats | None]:
+        ) -> tuple[Stored, jax.Array, LossStats | None]:
             p, whole = other(jnp.exp(logits - shift), 0.0), real(logits, -jnp.inf)
             stats = LossStats(row_logsumexp(whole), whole.argmax(1)) if self.stats else None
-            return p * self._slope(logits), p.sum(1), stats
+            top = None if inputs.table is None else p.max(1)
+            return Stored(p * self._slope(logits), top), p.sum(1), stats
 
         first = jnp.where(counted, t, jnp.inf)  # An ignored row stores zeros.
         p, rest, stats = self._over_logits("exponentials", inputs, labels, exponentials, first)
@@ -239,8 +258,8 @@ class Head:
         return Losses(losses, stats), self._finished(p, labels, entry, weight / (own + rest))
 
     def _repaired(
-        self, inputs: Inputs, labels: jax.Array, t: jax.Array, p: jax.Array, rest: jax.Array
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        self, inputs: Inputs, labels: jax.Array, t: jax.Array, p: Stored, rest: jax.Array
+    ) -> tuple[Stored, jax.Array, jax.Array]:
         """`p`, its row sums, and the shift of each row's exponentials, with no row unsafe.
 
         A row whose sum is too large, or NaN, is computed again with its largest logit as the shift.
@@ -252,18 +271,17 @@ class Head:
         def others(logits: jax.Array, _: Mask, other: Mask) -> jax.Array:
             return other(logits, -jnp.inf)
 
-        def repair(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def repair(state: _Repair) -> _Repair:
             (rows,) = jnp.nonzero(state[0], size=size, fill_value=len(labels))
-            chosen = inputs._replace(x=inputs.x[rows])
+            chosen = inputs._replace(x=inputs.x[rows], table=None)
             logits = by_xla._over_logits("repair", chosen, labels[rows], others, dtype=F32)
             top = jnp.maximum(logits.max(1), t[rows])
             exponentials = jnp.exp(logits - top[:, None])
             stored = exponentials * self._slope(logits)
-            stored = jnp.where(jnp.isfinite(stored), stored, 0.0).astype(p.dtype)
-            updates = (False, stored, exponentials.sum(1), top)
-            return tuple(
-                a.at[rows].set(b, mode="drop") for a, b in zip(state, updates, strict=True)
-            )
+            stored = jnp.where(jnp.isfinite(stored), stored, 0.0).astype(p.p.dtype)
+            largest = None if p.top is None else stored.max(1).astype(F32)
+            updates = (False, Stored(stored, largest), exponentials.sum(1), top)
+            return jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), state, updates)
 
         unsafe = ~(rest <= jnp.exp(LARGEST_SAFE_LOSS))
         _, p, rest, shift = lax.while_loop(lambda s: s[0].any(), repair, (unsafe, p, rest, t))
@@ -282,10 +300,11 @@ class Head:
         scale = jnp.maximum(largest, 1e-30) / _FLOAT16_TOP
         is_usable = jnp.isfinite(scale) & jnp.isfinite(others)
 
-        def gradient(logits: jax.Array, _: Mask, other: Mask, *rows: jax.Array) -> jax.Array:
+        def gradient(logits: jax.Array, _: Mask, other: Mask, *rows: jax.Array) -> Stored:
             is_usable, others, weight, uniform = rows
             p = (weight * jnp.exp(logits - others) - uniform) * self._slope(logits)
-            return other(jnp.where(is_usable, p, 0.0), 0.0)
+            p = other(jnp.where(is_usable, p, 0.0), 0.0)
+            return Stored(p, None if inputs.table is None else jnp.abs(p).max(1))
 
         rows = (is_usable, others, (1 + excess) * rest / scale, uniform / scale)
         p = self._over_logits("logit_gradient", inputs, labels, gradient, *rows)
@@ -307,19 +326,21 @@ class Head:
         return ((excess + self.smoothing) * own - (1 - self.smoothing) * rest) * self._slope(t)
 
     def _finished(
-        self, p: jax.Array, labels: jax.Array, entries: jax.Array, scale: jax.Array
+        self, stored: Stored, labels: jax.Array, entries: jax.Array, scale: jax.Array
     ) -> Softmax:
-        """Puts each label's entry into `p`. One that is not finite makes the row's scale NaN.
-
-        That entry outweighs the rest of its row, so the scale makes up for its rounding.
-        """
+        """Gives each row its label's entry. One that is not finite makes the row's scale NaN."""
         counted = labels != self.ignore_index
         is_sound = counted & self._is_known(labels) & jnp.isfinite(entries)
-        stored = rounded(jnp.where(is_sound, entries, 0.0), p.dtype)
-        scale *= jnp.where(jnp.abs(stored) > jnp.finfo(p.dtype).tiny, entries / stored, 1.0)
-        where = (jnp.arange(len(labels)), jnp.clip(labels, 0, self.vocabulary - 1))
-        p = p.at[where].set(stored.astype(p.dtype), unique_indices=True, indices_are_sorted=True)
-        return Softmax(p, jnp.where(is_sound, scale, jnp.where(counted, jnp.nan, 0.0)))
+        entries = jnp.where(is_sound, entries, 0.0)
+        scale = jnp.where(is_sound, scale, jnp.where(counted, jnp.nan, 0.0))
+        if stored.top is not None:
+            return Softmax(stored, scale, entries)
+        # The entry outweighs the rest of its row, so the scale makes up for its rounding.
+        p, narrow = stored.p, rounded(entries, stored.p.dtype)
+        scale *= jnp.where(jnp.abs(narrow) > jnp.finfo(p.dtype).tiny, entries / narrow, 1.0)
+        where = (jnp.arange(len(labels)), self._columns(labels))
+        p = p.at[where].set(narrow.astype(p.dtype), unique_indices=True, indices_are_sorted=True)
+        return Softmax(Stored(p, None), scale, None)
 
     def gradients(
         self,
@@ -331,26 +352,61 @@ class Head:
         w_dtype: np.dtype,
     ) -> Gradients:
         """The `wanted` gradients for a cotangent per row: `w`'s as `w_dtype`, the rest float32."""
-        (x, w, _, _), (p, scale) = inputs, softmax
-        scale = weighted(cotangent, scale)[:, None]
-        smoothing = jnp.where(labels == self.ignore_index, 0.0, self.smoothing * cotangent)[:, None]
-        dx = dw = dbias = None
-        if wanted.x:
-            table = Factor(w, FIRST if self.transposed else LAST)
-            dx = weighted(scale, dispatch.multiply("head_input_gradient", Factor(p), table, F32))
-            if self._smoothing_is_uniform:
-                dx -= smoothing * self._mean_column(w)[None]
-        if wanted.w:
-            dw = self._weight_gradient(p, weighted(scale, x), w_dtype)
-            if self._smoothing_is_uniform:
-                uniform = weighted(smoothing, x).sum(0) / self.vocabulary
-                dw -= jnp.expand_dims(uniform, 0 if self.transposed else 1)
-            dw = dw.astype(w_dtype)
-        if wanted.bias:
-            dbias = (scale * p.astype(F32)).sum(0)
-            if self._smoothing_is_uniform:
-                dbias -= smoothing.sum() / self.vocabulary
+        x, w, p = inputs.x, inputs.w, softmax.stored.p
+        scale = weighted(cotangent, softmax.scale)[:, None]
+        dx = dw = None
+        dbias = (scale * p.astype(F32)).sum(0) if wanted.bias else None
+        if softmax.entries is not None:
+            at, own = self._columns(labels), scale[:, 0] * softmax.entries
+            dx, dw = self._products_in_fp8(inputs, softmax.stored, scale[:, 0], at, own, wanted)
+            dbias = None if dbias is None else dbias.at[at].add(own)
+        else:
+            if wanted.x:
+                factors = Factor(p), Factor(w, FIRST if self.transposed else LAST)
+                dx = weighted(scale, dispatch.multiply("head_input_gradient", *factors, F32))
+            if wanted.w:
+                dw = self._weight_gradient(p, weighted(scale, x), w_dtype)
+
+        found: Gradients = ByInput(dx, dw, dbias, None)
+        if self._smoothing_is_uniform:
+            shares = jnp.where(labels == self.ignore_index, 0.0, self.smoothing * cotangent)
+            found = self._smoothed(found, inputs, shares[:, None])
+        return found if found.w is None else found._replace(w=found.w.astype(w_dtype))
+
+    def _smoothed(self, found: Gradients, inputs: Inputs, shares: jax.Array) -> Gradients:
+        """The gradients, less those of `shares` times each row's mean logit."""
+        dx, dw, dbias, _ = found
+        if dx is not None:
+            dx -= shares * self._mean_column(inputs.w)[None]
+        if dw is not None:
+            uniform = weighted(shares, inputs.x).sum(0) / self.vocabulary
+            dw -= jnp.expand_dims(uniform, 0 if self.transposed else 1)
+        if dbias is not None:
+            dbias -= shares.sum() / self.vocabulary
         return ByInput(dx, dw, dbias, None)
+
+    def _products_in_fp8(
+        self,
+        inputs: Inputs,
+        stored: Stored,
+        scale: jax.Array,
+        columns: jax.Array,
+        entries: jax.Array,
+        wanted: ByInput[bool],
+    ) -> tuple[jax.Array | None, jax.Array | None]:
+        """The gradients of `x` and `w`, for `scale * p` with these `entries` at these `columns`."""
+        x, table = inputs.x if wanted.w else None, inputs.table if wanted.x else None
+        if stored.top is None or (x is None and table is None):
+            return None, None
+        options = self.transposed, self.implementation
+        dx, dw = in_fp8.products(x, table, stored.p, stored.top, scale, *options)
+        if dx is not None:
+            dx += weighted(entries[:, None], in_fp8.columns_of(inputs.w, columns, self.transposed))
+        if dw is not None:
+            terms = weighted(entries[:, None], inputs.x)
+            sums = in_fp8.summed_by_label(terms, columns, stored.p.shape[1])
+            dw += sums if self.transposed else sums.T
+        return dx, dw
 
     def _weight_gradient(self, p: jax.Array, x: jax.Array, dtype: np.dtype) -> jax.Array:
         """`x.T @ p` in the weight's layout, for a float32 `x` of any magnitude."""

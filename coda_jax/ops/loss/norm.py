@@ -7,7 +7,8 @@ copy a table that is many times the size of `x`.
 
 import jax
 
-from coda_jax.ops.loss.head import F32, Gradients, Inputs, weighted
+from coda_jax.ops.loss.head import Gradients, Inputs
+from coda_jax.ops.loss.masks import F32, weighted
 
 
 def normalised(inputs: Inputs, r: jax.Array | None) -> Inputs:

@@ -10,12 +10,15 @@ from jax.typing import ArrayLike
 
 from coda_jax import checks, epilogues, stream, weights
 from coda_jax.norm import RMSNorm, checked_gain
+from coda_jax.ops.loss import in_fp8
 from coda_jax.ops.loss.chunks import round_up
-from coda_jax.ops.loss.head import F32, Head, Inputs, Losses
+from coda_jax.ops.loss.head import Head, Inputs, Losses
+from coda_jax.ops.loss.masks import F32
 from coda_jax.ops.loss.rules import Rule, Tokens
-from coda_jax.pallas_kernels.kernel import COLUMN_MULTIPLE, ROW_MULTIPLE
+from coda_jax.pallas_kernels.config import FRAGMENT_ROWS
+from coda_jax.pallas_kernels.memory import COLUMN_MULTIPLE, ROW_MULTIPLE
 from coda_jax.runtime import implementation as implementations
-from coda_jax.runtime.implementation import Implementation
+from coda_jax.runtime.implementation import Implementation, Precision
 from coda_jax.runtime.sharding import Rows, cast_weight, vary_together, whole
 from coda_jax.stream import Stream
 from coda_jax.weights import LowRank, WeightLike
@@ -36,6 +39,7 @@ def linear_cross_entropy(
     chunk_size: int | None = None,
     return_stats: bool = False,
     transposed: bool = False,
+    precision: Precision | None = None,
     implementation: Implementation | None = None,
 ) -> Any:
     """The float32 softmax cross-entropy of `norm(x) @ w + bias` against integer labels.
@@ -63,12 +67,14 @@ def linear_cross_entropy(
         backward pass then computes them again.
       return_stats: Return `(loss, LossStats)`. The stats have no gradient.
       transposed: `w` is stored `[vocab, d]`.
+      precision: `"fp8"` runs the product, and those of both its gradients, in FP8.
       implementation: As for `gemm`.
     """
     value = checks.activation("x", stream.value_of(x))
     vocabulary, labels = weights.columns("w", w, value, transposed), _labels(labels, value)
     bias = None if bias is None else checks.shaped("bias", bias, (vocabulary,)).astype(F32)
     implementations.check(implementation, value.dtype)
+    implementations.check_precision(precision, implementation)
     _check_options(reduction, ignore_index, soft_cap, label_smoothing, z_loss, chunk_size)
 
     gain = r = share = None
@@ -83,7 +89,8 @@ def linear_cross_entropy(
 
     options = (soft_cap, label_smoothing, z_loss, return_stats, transposed, implementation)
     head = Head(vocabulary, ignore_index, *options)
-    local = functools.partial(_on_device, head, chunk_size, 0.0 if norm is None else norm.eps)
+    eps = 0.0 if norm is None else norm.eps
+    local = functools.partial(_on_device, head, chunk_size, precision, eps)
     args = (value, labels, r, cast_weight(_formed(w, transposed), value.dtype), bias, gain, share)
     are_rows = (True,) * 3 + (False,) * 4
     loss, stats = Rows.of(jax.typeof(value)).map(local, args, are_rows, True, check_vma=True)
@@ -150,6 +157,7 @@ def _equal_chunks(rows: int, most: int | None, multiple: int) -> int | None:
 def _on_device(
     head: Head,
     chunk_size: int | None,
+    precision: Precision | None,
     eps: float,
     x: jax.Array,
     labels: jax.Array,
@@ -166,7 +174,8 @@ def _on_device(
     shape, count = labels.shape, labels.size
     chosen = head.implementation or implementations.default_implementation(x.dtype)
     on_kernel = chosen in ("mosaic", "interpret")
-    multiple = ROW_MULTIPLE if on_kernel and (chunk_size or count) >= ROW_MULTIPLE else 1
+    multiple = FRAGMENT_ROWS if precision else ROW_MULTIPLE  # FP8 is stored transposed too.
+    multiple = multiple if on_kernel and (chunk_size or count) >= multiple else 1
     rows = round_up(count, multiple)
     columns = round_up(head.vocabulary, COLUMN_MULTIPLE if on_kernel else 1)
 
@@ -181,6 +190,13 @@ def _on_device(
         None if r is None else _pad(r.reshape(count), 0, rows),
         share,
     )
+    if precision:
+        counted, options = (
+            tokens.labels != head.ignore_index,
+            (head.transposed, head.implementation),
+        )
+        table = in_fp8.table(inputs.x, gain, inputs.w, tokens.labels, counted, *options)
+        inputs = inputs._replace(table=table)
     arrays, tree = jax.tree.flatten((inputs, tokens))
     inputs, tokens = tree.unflatten(vary_together(arrays))
     rule = Rule(head, _equal_chunks(rows, chunk_size, multiple))

@@ -11,17 +11,8 @@ from jax import lax
 
 from coda_jax.autodiff import custom_rule
 from coda_jax.ops.loss import chunks, norm
-from coda_jax.ops.loss.head import (
-    F32,
-    ByInput,
-    Gradients,
-    Head,
-    Inputs,
-    Losses,
-    LossStats,
-    Softmax,
-    weighted,
-)
+from coda_jax.ops.loss.head import ByInput, Gradients, Head, Inputs, Losses, LossStats, Softmax
+from coda_jax.ops.loss.masks import F32, weighted
 
 
 class Tokens(NamedTuple):
@@ -93,7 +84,7 @@ class Rule:
             return self._primal(*tree.unflatten(arrays))
 
         def forward(arrays: Sequence[jax.Array], perturbed: Sequence[bool]) -> tuple[Losses, Saved]:
-            wanted = ByInput(*map(bool, tree.unflatten(perturbed)[0]))
+            wanted = ByInput(*map(bool, tree.unflatten(perturbed)[0].differentiable))
             inputs, tokens = tree.unflatten(arrays)
             return self._forward(inputs, tokens, wanted)
 
@@ -105,7 +96,7 @@ class Rule:
             found = [] if cotangents.values is None else self._backward(saved, cotangents.values)
             return found + [None] * (len(arrays) - len(found))
 
-        return custom_rule.apply(primal, forward, backward, arrays, spare=len(inputs))
+        return custom_rule.apply(primal, forward, backward, arrays, spare=len(ByInput._fields) + 2)
 
     def _primal(self, inputs: Inputs, tokens: Tokens) -> Losses:
         def in_chunks(size: int | None) -> Losses:
@@ -140,8 +131,8 @@ class Rule:
             gradients = self._gradients(inputs, tokens, softmax, per_row, wanted, inputs.w.dtype)
         else:
             gradients = self._with_gradients(inputs, tokens, per_row, wanted, self.chunk_size)[1]
-        pairs = [(g, x) for g, x in zip(gradients, inputs, strict=True) if x is not None]
-        results = [None if g is None else g.astype(x.dtype) for g, x in pairs]
+        pairs = zip(gradients, inputs.differentiable, strict=True)
+        results = [_cast(g, x.dtype) for g, x in pairs if x is not None]
         # XLA would put off the weight's gradient, and keep the logits alive until then.
         return results if softmax is None else lax.optimization_barrier(results)
 
@@ -234,7 +225,7 @@ class Rule:
         if size is None:
             losses, found = at_once(inputs, tokens, cotangent, dtype)
         else:
-            zeros = ByInput(*map(_zeros_if, wanted, inputs, dtypes))
+            zeros = ByInput(*map(_zeros_if, wanted, inputs.differentiable, dtypes))
             results = self._no_losses(tokens), zeros.x
             counted, skip = self._counted(tokens) & (cotangent != 0), not self.head.stats
             sums, (losses, dx) = chunks.loop(

@@ -1,0 +1,199 @@
+"""The three products of the loss head in FP8.
+
+Rounding everything to e4m3 would not do, so four small parts stay out of it:
+
+- A few channels of a trained model's last activation carry most of each logit. The largest are one
+  16-bit step at the end of the forward product.
+- The label's entry outweighs the rest of its row of the softmax gradient, by the size of the
+  vocabulary at first. It is a gather for `x` and a sum of rows for `w`, both in float32.
+- The other entries are scaled by their row's largest, which the forward epilogue finds.
+- Those under 2e-6 of that still round to zero, and a rare token's gradient is mostly made of them.
+  A sample of the rows estimates what each token lost, and the weight's gradient gets it back.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from coda_jax import results
+from coda_jax.ir import graph
+from coda_jax.ir.program import Program
+from coda_jax.ir.trace import trace
+from coda_jax.operands import Operand, as_leaves
+from coda_jax.ops.loss.masks import F32, weighted
+from coda_jax.runtime import dispatch, fp8, library
+from coda_jax.runtime.implementation import Implementation, has_fp8
+from coda_jax.runtime.product import LAST, Factor, Pair, Product, combined
+from coda_jax.runtime.sharding import Rows
+from coda_jax.stages.stage import operand_key
+
+STORED = jnp.dtype(jnp.bfloat16)  # The softmax gradient, until its rows' maxima are known.
+_CHANNELS = 64  # One step of the kernel along K.
+_STRIDE = 31  # Of a sample of rows. It is odd, so that it visits every position of a sequence.
+_FEWEST_SAMPLED = 64
+_FLUSHED = 2.0**-10  # e4m3 rounds this and less to zero.
+_LEAST_SHARE = 2.0**-7  # A row of `x` keeps its digits down to this share of e4m3's range.
+
+
+class Table(NamedTuple):
+    """The head's weight in FP8, and its rows for the `channels` of `x` in 16 bits, as `[N, K]`."""
+
+    weight: fp8.QuantisedWeight[jax.Array]
+    channels: jax.Array
+    exact: jax.Array
+
+
+def _sample(x: jax.Array) -> jax.Array:
+    """Some rows that stand for all."""
+    return x[::_STRIDE] if len(x) >= _STRIDE * _FEWEST_SAMPLED else x
+
+
+def _row_tops(x: jax.Array) -> jax.Array:
+    return jnp.abs(x).max(1).astype(F32)
+
+
+def columns_of(w: jax.Array, labels: jax.Array, transposed: bool) -> jax.Array:
+    """The weight of each label's logit, `[rows, d]`. One that is out of range gets the nearest."""
+    chosen = jnp.take(w, labels, axis=0 if transposed else 1, mode="clip")
+    return (chosen if transposed else chosen.T).astype(F32)
+
+
+def table(
+    x: jax.Array,
+    gain: jax.Array | None,
+    w: jax.Array,
+    labels: jax.Array,
+    counted: jax.Array,
+    transposed: bool,
+    implementation: Implementation | None,
+) -> Table:
+    """Quantises `w`, and picks the channels that add the most to the logits of the labels."""
+    x, gain, w = lax.stop_gradient((x, gain, w))
+    terms = _sample(x) * columns_of(w, _sample(labels), transposed)
+    terms = terms if gain is None else terms * gain[None]
+    shares = jnp.square(terms / _row_tops(terms)[:, None])
+    scores = jnp.where(jnp.isfinite(shares) & _sample(counted)[:, None], shares, 0.0).sum(0)
+    channels = lax.top_k(scores, min(_CHANNELS, -(-len(scores) // 4)))[1].sort()
+    exact = w[:, channels] if transposed else w[channels].T
+    weight = fp8.quantise_weight(
+        w, None, transposed=transposed, both=True, mesh=None, implementation=implementation
+    )
+    return Table(weight, channels, exact)
+
+
+def _logits(x: jax.Array, table: Table) -> Product:
+    """`x @ w`. Each row has its own scale, so that no row can spoil another."""
+    is_exact = (jnp.arange(x.shape[1])[:, None] == table.channels[None]).any(1)
+    rest = jnp.where(is_exact[None], 0, x)
+    scale = fp8.scale_for(_row_tops(rest))
+    values = (rest.astype(F32) * (1 / scale)[:, None]).astype(fp8.FP8)
+    # Or XLA would fold the gathers' transposes into a product that it then cannot run on a CPU.
+    left, right = lax.optimization_barrier((x[:, table.channels], table.exact))
+    return [
+        Pair(Factor(values, LAST, scale, "each row's maximum"), (fp8.weight_factor(table.weight),)),
+        Pair(Factor(left), (Factor(right),)),
+    ]
+
+
+def gemm[T](
+    name: str,
+    x: jax.Array,
+    table: Table,
+    epilogue: Callable[..., T],
+    operands: Sequence[Operand],
+    implementation: Implementation | None,
+) -> T:
+    """`epilogue(x @ w, *operands)`, with no gradient."""
+    rows, columns = Rows.of(jax.typeof(x)), len(table.exact)
+    leaves, arrays, layout = as_leaves(operands, rows, Program(name, (), columns))
+    traced = trace(epilogue, [graph.accumulator(0), *leaves], len(x), columns, None)
+    program = dataclasses.replace(layout, outputs=tuple(results.outputs(traced, None, STORED)))
+    named = {operand_key(i): array for i, array in enumerate(arrays)}
+    found = dispatch.run(dispatch.Call(program, rows, implementation), _logits(x, table), named)
+    return results.as_returned(found, traced, None)
+
+
+def products(
+    x: jax.Array | None,
+    table: Table | None,
+    p: jax.Array,
+    top: jax.Array,
+    scale: jax.Array,
+    transposed: bool,
+    implementation: Implementation | None,
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """With `g = scale * p`, the float32 `g @ w.T` and `x.T @ g`, from one pass that casts `p`.
+
+    Args:
+      x: None leaves out the second product, which has the layout of `w`.
+      table: None leaves out the first.
+      top: The largest magnitude in each row of `p`.
+      scale: One for each row. Where it is 0, the row of `x` may hold anything.
+    """
+    rows, unit = Rows.of(jax.typeof(p)), fp8.scale_for(top)
+    dx = dw = for_w = None
+    if x is not None:
+        # Here the rows are summed over, so their scales go into the factors: into `x` while that
+        # keeps its digits, and the rest into `p`.
+        scaled = weighted((scale * unit)[:, None], x).astype(jnp.bfloat16)
+        sizes = fp8.scale_for(_row_tops(scaled))
+        x_scales = jnp.minimum(sizes.max(), sizes / _LEAST_SHARE)
+        for_w = x_scales / sizes.max() / unit
+    for_x = None if table is None else 1 / unit
+    plain, flipped = fp8.cast(p, for_x, for_w, rows=rows, implementation=implementation)
+
+    origin = "each row's maximum, from its epilogue"
+    if table is not None and plain is not None:
+        factors = Factor(plain, origin=origin), fp8.weight_factor(table.weight, backward=True)
+        dx = _multiply("head_input_gradient", *factors, implementation)
+        dx = weighted((scale * unit)[:, None], dx)
+    if x is not None and for_w is not None and flipped is not None:
+        narrow = fp8.cast(scaled, None, 1 / x_scales, rows=rows, implementation=implementation)[1]
+        assert narrow is not None
+        factors = Factor(flipped, origin=origin), Factor(narrow, LAST, sizes.max())
+        left, right = factors if transposed else factors[::-1]
+        dw = _multiply("head_weight_gradient", left, right, implementation)
+        lost, mean = _flushed(p, for_w, scale, x)
+        dw += jnp.outer(lost, mean) if transposed else jnp.outer(mean, lost)
+    return dx, dw
+
+
+def _multiply(
+    name: str, left: Factor, right: Factor, implementation: Implementation | None
+) -> jax.Array:
+    """With exact sums and a float32 result, since most of it cancels against the labels' terms."""
+    a, b = (x.values.reshape(x.values.shape[-2:]) for x in (left, right))
+    if not has_fp8(implementation):
+        a, b = a.astype(F32), b.astype(F32)
+    with jax.named_scope(name):
+        total = library.dot(Factor(a), Factor(b), F32, implementation, exact=True)
+    return total * combined(left.scale, right.scale)
+
+
+def _flushed(
+    p: jax.Array, multipliers: jax.Array, scale: jax.Array, x: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """For each token, about how much of `scale * p` rounded to zero; and the mean row of `x`.
+
+    Each such entry is tiny and there are many, so a sample of the rows tells their sum.
+    """
+    count = len(p)
+    p, multipliers, scale, x = map(_sample, (p, multipliers[:, None], scale[:, None], x))
+    lost = jnp.where(jnp.abs(p) * multipliers <= _FLUSHED, scale * p, 0.0).sum(0)
+    counts = (scale != 0).astype(F32)
+    return lost * (count / len(p)), weighted(counts, x).sum(0) / jnp.maximum(counts.sum(), 1)
+
+
+def summed_by_label(values: jax.Array, labels: jax.Array, columns: int) -> jax.Array:
+    """`[columns, d]`: for each label, the sum of its rows of `values`.
+
+    The result is a gather, which XLA fuses with the pass that reads it.
+    """
+    count = len(labels)
+    first = jnp.full(columns, count).at[labels].min(jnp.arange(count), mode="clip")
+    sums = jax.ops.segment_sum(values, first.at[labels].get(mode="clip"), count)
+    return sums.at[first].get(mode="fill", fill_value=0)

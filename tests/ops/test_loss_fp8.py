@@ -1,0 +1,135 @@
+"""The loss head in FP8."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import coda_jax as coda
+from tests.harness import BF16, F16, F32, MOSAIC, compile_kernels, normal, run, weight
+from tests.numerics import assert_close, errors
+from tests.ops.test_loss_masks import (
+    EVERYTHING,
+    ROWS,
+    expected,
+    fused_losses,
+    plain_losses,
+    problem,
+    some_ignored,
+    with_gradients,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:this device has no FP8")
+LIMIT = 0.04  # The error of one product in e4m3.
+in_fp8 = functools.partial(fused_losses, precision="fp8")
+
+
+@pytest.mark.parametrize(
+    ("implementation", "dtype", "options"),
+    [
+        ("xla", BF16, {"chunk_size": 16, **EVERYTHING}),
+        ("xla", F16, {"soft_cap": 5.0, "return_stats": True, **EVERYTHING}),
+        ("interpret", BF16, {}),
+        pytest.param("mosaic", BF16, {}, marks=pytest.mark.gpu),
+        pytest.param("mosaic", F16, {"soft_cap": 5.0, **EVERYTHING}, marks=pytest.mark.gpu),
+    ],
+)
+def test_options_and_masked_tokens_that_hold_anything(implementation, dtype, options):
+    x, w, bias, gain, labels = problem(dtype=dtype)
+    garbage = jnp.array([np.nan, np.inf, -np.inf, jnp.finfo(dtype).max / 2] * 2, dtype)
+    labels, weights = labels.at[:4].set(-100), normal(ROWS, dtype=F32).at[4:8].set(0)
+    bias = bias.at[labels[-1]].set(-200)  # That row is far behind, and is computed again.
+
+    def build(implementation):
+        return with_gradients(in_fp8, implementation=implementation, **options)
+
+    spoiled = x.at[:8, ::2].set(garbage[:, None])
+    found = run(build, implementation, spoiled, w, bias, gain, labels, weights)
+    assert_close(found, expected(x, w, bias, gain, labels, weights, **options), LIMIT)
+
+
+def test_no_loss_scale_is_needed_and_a_nan_shows():
+    x, *args = problem()
+    step, weights = jax.jit(with_gradients(in_fp8)), normal(ROWS, dtype=F32)
+    exact = expected(x, *args, weights)
+    for scale in (1e-9, 1.0, 1e6):
+        assert_close(
+            step(x, *args, scale * weights),
+            jax.tree.map(functools.partial(jnp.multiply, scale), exact),
+            LIMIT,
+        )
+    assert not any(np.any(np.float32(y)) for y in jax.tree.leaves(step(x, *args, 0 * weights)))
+    loss, gradients = step(x.at[3, 0].set(np.nan), *args, weights)
+    assert all(np.isnan(np.float32(y)).any() for y in (loss, *gradients))
+
+
+@pytest.mark.parametrize("implementation", ["xla", MOSAIC])
+def test_skipped_rows_on_a_mesh(implementation):
+    x, w, bias, gain, labels = jax.device_get(problem(4096))
+    labels = np.concatenate([some_ignored(labels[:2048], 0.6), labels[2048:]])
+    total, (dx, dw, *_) = jax.device_get(expected(x, w, bias, gain, labels, jnp.ones(4096)))
+
+    def loss(x, w):
+        options = {"reduction": "sum", "transposed": True, "implementation": implementation}
+        return in_fp8(x, w.T, bias, gain, labels, **options)
+
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], ("data",))):
+        value, found = jax.jit(lambda *a: (loss(*a), jax.value_and_grad(loss, (0, 1))(*a)))(x, w)
+    assert_close(found, (total, (dx, dw)), LIMIT)
+    assert_close(value, found[0], 1e-5)
+
+
+def language(rows, d, vocab, trained):
+    """A head as it starts; or with Zipf's frequencies and a few large channels, as it ends."""
+    x, w = normal(rows, d, dtype=F32), weight(d, vocab, F32)
+    if trained:
+        x = x.at[:, :4].multiply(8).at[:, 0].set(10)
+        w = w.at[0].set(-0.15 * jnp.log(jnp.arange(vocab) + 1.0))
+    labels = jax.random.categorical(jax.random.key(0), x @ w[:, :512])
+    return x.astype(BF16), w.astype(BF16).astype(F32), labels
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize("implementation", ["xla", MOSAIC])
+def test_rare_tokens_keep_their_gradient(implementation, trained):
+    shape = (2048, 32, 8192) if implementation == "xla" else (4096, 2048, 128_256)
+    x, w, labels = language(*shape, trained)
+
+    def step(losses, x, **options):
+        def loss(x, w):
+            return losses(x, w, jnp.zeros(shape[2]), None, labels, **options).mean()
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(x, w)
+
+    with jax.default_matmul_precision("highest"):
+        exact = step(plain_losses, x.astype(F32))
+    found = step(in_fp8, x, implementation=implementation)
+    ours, theirs = (np.asarray(dw[:, shape[2] // 2 :], np.float64) for _, (_, dw) in (found, exact))
+    slope = (ours * theirs).sum() / np.square(theirs).sum()
+    print(f"errors {errors(found, exact)}; rare tokens get {slope:.3f} of their gradient")
+    assert_close(found[0], exact[0], 2e-3)
+    assert_close(found[1], exact[1], LIMIT)
+    assert abs(slope - 1) < 0.03
+
+
+def test_the_published_shape_compiles_with_three_products_in_fp8(capfd):
+    rows, d, vocab = 16_384, 2048, 128_256
+
+    def loss(x, w, labels):
+        options = {"transposed": True, "precision": "fp8", "implementation": "mosaic"}
+        return coda.linear_cross_entropy(x, w, labels, reduction="none", **options).sum()
+
+    args = list(
+        map(jax.ShapeDtypeStruct, ((rows, d), (vocab, d), (rows,)), (BF16, BF16, jnp.int32))
+    )
+    spills = compile_kernels(capfd, jax.grad(loss, (0, 1)), *args)
+    print(spills)
+    assert any(name.startswith("coda_exponentials") for name in spills)
+    assert max(spills.values()) <= 128, spills
+    text = (
+        jax.jit(jax.grad(loss, (0, 1))).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    )
+    assert len(re.findall(r"dot_general.*HIGHEST.*f8E4M3FN>, .*f8E4M3FN>\)", text)) == 2
