@@ -179,7 +179,7 @@ def test_batches_and_devices_may_skip_different_rows(transform):
     assert_close(found, (total, (dx, dw, d_gain)), LIMIT)
 
 
-def test_skipping_takes_no_more_memory_than_the_logits():
+def test_skipping_keeps_half_the_logits_at_most():
     rows, d, vocab = 16_384, 2048, 128_256
 
     def loss(x, w, labels):
@@ -189,4 +189,4 @@ def test_skipping_takes_no_more_memory_than_the_logits():
     sharding = jax.NamedSharding(jax.sharding.Mesh(h100s(), ("data",)), jax.P())
     compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*shapes_on(sharding, list(args))).compile()
     assert "coda_exponentials_4224x" in compiled.as_text()
-    assert compiled.memory_analysis().temp_size_in_bytes < 1.05 * 2 * rows * vocab
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.6 * 2 * rows * vocab

@@ -16,6 +16,7 @@ from coda_jax.runtime.sharding import vary
 # Reading and writing the sum of the weight's gradient takes as long as the GEMMs of about this many
 # rows, by an H100's bandwidth.
 _ROWS_PER_CHUNK = 240
+ROW_MULTIPLE = 128  # Of a chunk, so that it is whole tiles.
 _FEWEST_ROWS = 1024  # A smaller head is bound by reading its weight, which each chunk does again.
 
 
@@ -37,7 +38,7 @@ def skipping(rows: int, spare: int) -> Skipping | None:
       spare: What the loop holds beside one chunk's logits, counted in rows of logits.
     """
     # A little over a quarter, so that a batch of which about half counts takes two chunks.
-    size = round_up(rows * 33 // 128, 128)
+    size = round_up(rows * 33 // 128, ROW_MULTIPLE)
     if rows < _FEWEST_ROWS or size + spare > rows:
         return None
     return Skipping(size, rows // (size + _ROWS_PER_CHUNK))

@@ -12,6 +12,7 @@ Rounding everything to e4m3 would not do, so four small parts stay out of it:
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -134,30 +135,31 @@ def products(
       top: The largest magnitude in each row of `p`.
       scale: One for each row. Where it is 0, the row of `x` may hold anything.
     """
-    rows, unit = Rows.of(jax.typeof(p)), fp8.scale_for(top)
-    dx = dw = for_w = None
-    if x is not None:
-        # Here the rows are summed over, so their scales go into the factors: into `x` while that
-        # keeps its digits, and the rest into `p`.
-        scaled = weighted((scale * unit)[:, None], x).astype(jnp.bfloat16)
-        sizes = fp8.scale_for(_row_tops(scaled))
-        x_scales = jnp.minimum(sizes.max(), sizes / _LEAST_SHARE)
-        for_w = x_scales / sizes.max() / unit
-    for_x = None if table is None else 1 / unit
-    plain, flipped = fp8.cast(p, for_x, for_w, rows=rows, implementation=implementation)
+    # The weight's gradient sums over rows, so their scales must go into its factors: into `x` while
+    # that keeps its digits, and the rest into `p`.
+    unit = fp8.scale_for(top)
+    sizes = jnp.nan_to_num(jnp.abs(scale * unit))
+    shares = sizes / jnp.maximum(sizes.max() * _LEAST_SHARE, jnp.finfo(F32).tiny)
+    multipliers = jnp.clip(shares, _LEAST_SHARE, 1.0) / unit
+    remaining = (scale / multipliers)[:, None]
 
+    cast = functools.partial(fp8.cast, rows=Rows.of(jax.typeof(p)), implementation=implementation)
+    ones = (None if other is None else jnp.float32(1) for other in (table, x))
+    plain, flipped = cast(p, *ones, multipliers)
     origin = "each row's maximum, from its epilogue"
+    dx = dw = None
     if table is not None and plain is not None:
         factors = Factor(plain, origin=origin), fp8.weight_factor(table.weight, backward=True)
-        dx = _multiply("head_input_gradient", *factors, implementation)
-        dx = weighted((scale * unit)[:, None], dx)
-    if x is not None and for_w is not None and flipped is not None:
-        narrow = fp8.cast(scaled, None, 1 / x_scales, rows=rows, implementation=implementation)[1]
+        dx = weighted(remaining, _multiply("head_input_gradient", *factors, implementation))
+    if x is not None and flipped is not None:
+        scaled = weighted(remaining, x).astype(STORED)
+        x_scale = fp8.scale_for(fp8.top_of(scaled))
+        _, narrow = cast(scaled, None, x_scale)
         assert narrow is not None
-        factors = Factor(flipped, origin=origin), Factor(narrow, LAST, sizes.max())
+        factors = Factor(flipped, origin=origin), Factor(narrow, LAST, x_scale)
         left, right = factors if transposed else factors[::-1]
+        lost, mean = _flushed(p, multipliers, scale, x)
         dw = _multiply("head_weight_gradient", left, right, implementation)
-        lost, mean = _flushed(p, for_w, scale, x)
         dw += jnp.outer(lost, mean) if transposed else jnp.outer(mean, lost)
     return dx, dw
 

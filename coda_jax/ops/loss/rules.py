@@ -193,6 +193,40 @@ class Rule:
         found = norm.pulled_back(inputs, tokens.r, self._counted(tokens) & (cotangent != 0), found)
         return ByInput(*(g if want else None for g, want in zip(found, wanted, strict=True)))
 
+    def _at_once(
+        self, inputs: Inputs, tokens: Tokens, cotangent: jax.Array, wanted: ByInput[bool]
+    ) -> tuple[Losses, Gradients]:
+        """The losses and the gradients of these rows, in the dtypes in which they are summed."""
+        dtypes = self._sum_dtypes(inputs)
+        losses, softmax = self.head.softmax(norm.normalised(inputs, tokens.r), tokens.labels)
+        found = self._gradients(inputs, tokens, softmax, cotangent, wanted, dtypes.w)
+        return losses, found._replace(x=_cast(found.x, dtypes.x))
+
+    def _sum_dtypes(self, inputs: Inputs) -> ByInput[np.dtype]:
+        """A `chunk_size` may give any number of chunks. Without one there are at most three."""
+        dtype = _kept_dtype(inputs)
+        return ByInput(dtype, F32 if self.chunk_size else dtype, F32, F32)
+
+    def _in_halves(
+        self, inputs: Inputs, tokens: Tokens, cotangent: jax.Array, wanted: ByInput[bool]
+    ) -> tuple[Losses, Gradients]:
+        """`_at_once`, with half the logits alive at a time.
+
+        Inside a `lax.cond` the weight's gradient cannot take the weight's buffer. This makes up
+        for that, at the price of one read of the gradient.
+        """
+
+        def part(rows: slice, x: jax.Array) -> tuple[Losses, Gradients]:
+            r = None if tokens.r is None else tokens.r[rows]
+            chosen = tokens._replace(labels=tokens.labels[rows], r=r)
+            return self._at_once(inputs._replace(x=x[rows]), chosen, cotangent[rows], wanted)
+
+        middle = chunks.round_up(len(cotangent) // 2, chunks.ROW_MULTIPLE)
+        (early, a), x = lax.optimization_barrier((part(slice(middle), inputs.x), inputs.x))
+        late, b = part(slice(middle, None), x)
+        losses, dx = jax.tree.map(lambda *two: jnp.concatenate(two), (early, a.x), (late, b.x))
+        return losses, jax.tree.map(jnp.add, a._replace(x=None), b._replace(x=None))._replace(x=dx)
+
     def _with_gradients(
         self,
         inputs: Inputs,
@@ -201,38 +235,24 @@ class Rule:
         wanted: ByInput[bool],
         size: int | None,
     ) -> tuple[Losses, Gradients]:
-        """The losses and the gradients, in chunks of `size` rows or all at once.
-
-        A `chunk_size` may give any number of chunks, so they are summed in float32. Skipping gives
-        at most three, and sums the weight's gradient in the dtype in which it is kept.
-        """
-        dtype = _kept_dtype(inputs)
-        dtypes = ByInput(dtype, F32 if self.chunk_size else dtype, F32, F32)
-
-        def at_once(
-            inputs: Inputs, tokens: Tokens, cotangent: jax.Array, w_dtype: np.dtype
-        ) -> tuple[Losses, Gradients]:
-            losses, softmax = self.head.softmax(norm.normalised(inputs, tokens.r), tokens.labels)
-            return losses, self._gradients(inputs, tokens, softmax, cotangent, wanted, w_dtype)
+        """The losses and the gradients, in chunks of `size` rows that count, or of all rows."""
+        if size is None:
+            # In FP8 a second part would cost a pass over the weight's gradient in float32.
+            run = self._in_halves if wanted.w and inputs.table is None else self._at_once
+            return run(inputs, tokens, cotangent, wanted)
 
         def step(
             sums: Gradients, rows: jax.Array
         ) -> tuple[Gradients, tuple[Losses, jax.Array | None]]:
             chunk = self._chunk(inputs, tokens, rows)
-            losses, found = at_once(*chunk, _take(cotangent, rows), dtypes.w)
+            losses, found = self._at_once(*chunk, _take(cotangent, rows), wanted)
             return jax.tree.map(jnp.add, sums, found._replace(x=None)), (losses, found.x)
 
-        if size is None:
-            losses, found = at_once(inputs, tokens, cotangent, dtype)
-        else:
-            zeros = ByInput(*map(_zeros_if, wanted, inputs.differentiable, dtypes))
-            results = self._no_losses(tokens), zeros.x
-            counted, skip = self._counted(tokens) & (cotangent != 0), not self.head.stats
-            sums, (losses, dx) = chunks.loop(
-                step, zeros._replace(x=None), results, counted, size, skip
-            )
-            found = sums._replace(x=dx)
-        return losses, found._replace(x=_cast(found.x, dtype), w=_cast(found.w, dtype))
+        zeros = ByInput(*map(_zeros_if, wanted, inputs.differentiable, self._sum_dtypes(inputs)))
+        results = self._no_losses(tokens), zeros.x
+        counted, skip = self._counted(tokens) & (cotangent != 0), not self.head.stats
+        sums, (losses, dx) = chunks.loop(step, zeros._replace(x=None), results, counted, size, skip)
+        return losses, sums._replace(x=dx, w=_cast(sums.w, _kept_dtype(inputs)))
 
 
 def _kept_dtype(inputs: Inputs) -> np.dtype:
