@@ -7,7 +7,7 @@ import numpy as np
 
 from coda_jax.autodiff import row_scale
 from coda_jax.autodiff.derive import cotangent, derive, differentiable
-from coda_jax.autodiff.saving import Choice, choices, result_key
+from coda_jax.autodiff.saving import Choice, choices, loaded_keys, result_key
 from coda_jax.ir import graph
 from coda_jax.ir.graph import Kind, Node
 from coda_jax.ir.program import Output
@@ -16,9 +16,13 @@ from coda_jax.stages.stage import Stage
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pullback:
-    """The backward of a stage for the inputs numbered `wanted`.
+    """The backward epilogue of a stage, and what the forward must keep for it.
+
+    For `y = gelu(acc + bias)` with both arguments wanted, `extra` is `{"saved0": acc}`, `needs` is
+    `"saved0"` and the bias, and `full` is `d = dy * gelu'(saved0 + bias)` and `d.sum(0)`.
 
     Attributes:
+      wanted: Which of the epilogue's arguments get a cotangent: accumulators, then operands.
       extra: What the forward kernel must store beside its results, by key.
       needs: The keys of all that the backward reads: operands, results and `extra`.
       full: The wanted cotangents, when every result has one.
@@ -33,18 +37,28 @@ class Pullback:
 
     @classmethod
     def plan(cls, stage: Stage, wanted: Sequence[int], dtype: np.dtype) -> "Pullback":
-        """Picks the choice that stores the fewest tiles, and then loads the fewest."""
+        """Picks the choice that stores the fewest tiles, and then loads the fewest.
+
+        Args:
+          wanted: Which of the epilogue's arguments need a cotangent.
+          dtype: That of the stage's activations.
+        """
         seeded = differentiable(stage.traced)
         backward = derive(stage.traced, wanted, seeded)
-        plans = []
-        for choice in choices(stage, backward, dtype):
+
+        def following(choice: Choice) -> "Pullback":
             full = _cut(stage, backward, seeded, choice)
-            leaves = {node.params[0]: node for node in graph.walk(full) if node.op == "operand"}
-            needs = tuple(key for key in leaves if not key.startswith("cotangent"))
-            used = {key: out for key, out in choice.extra.items() if key in leaves}
-            cost = [sum(leaves[key].is_tile for key in keys) for keys in (used, needs)]
-            plans.append((cost, cls(stage, tuple(wanted), choice, used, needs, tuple(full))))
-        return min(plans, key=lambda plan: plan[0])[1]
+            needs = tuple(key for key in loaded_keys(full) if not key.startswith("cotangent"))
+            extra = {key: out for key, out in choice.extra.items() if key in needs}
+            return cls(stage, tuple(wanted), choice, extra, needs, tuple(full))
+
+        def cost(plan: "Pullback") -> list[int]:
+            tiles = loaded_keys([n for n in graph.walk(plan.full) if n.is_tile and not n.args])
+            return [sum(key in tiles for key in keys) for keys in (plan.extra, plan.needs)]
+
+        plans = map(following, choices(stage, backward, dtype))
+        best = min((plan for plan in plans if not plan.choice.is_mixed(plan.needs)), key=cost)
+        return following(best.choice.consistent(best.needs))
 
     @property
     def is_tile_local(self) -> bool:
@@ -66,7 +80,7 @@ class Pullback:
         return _cut(self.stage, derive(self.stage.traced, self.wanted, seeded), seeded, self.choice)
 
     def rebuilt(self, result: int) -> Node | None:
-        """A result computed again from what is saved for the backward anyway, if it can be."""
+        """The result numbered `result`, computed again from `needs`; None if that is not enough."""
 
         def is_available(roots: Iterable[Node]) -> bool:
             leaves = [n for n in graph.walk(roots) if n.op in ("operand", "accumulator")]
@@ -80,5 +94,22 @@ class Pullback:
 def _cut(
     stage: Stage, backward: Sequence[Node], seeded: Sequence[int], choice: Choice
 ) -> list[Node]:
-    rewrites = row_scale.rewrites(stage.traced, backward, seeded, choice.results)
-    return graph.substitute(graph.substitute(backward, rewrites), choice.cuts)
+    """`backward` in terms of the arrays that `choice` keeps in memory."""
+    kept = {out.node: out.dtype for out in choice.results.values()}
+    rewrites = row_scale.rewrites(stage.traced, backward, seeded, kept)
+    return graph.substitute(_masked(graph.substitute(backward, rewrites)), choice.cuts)
+
+
+def _masked(backward: Sequence[Node]) -> list[Node]:
+    """Makes `g * exp(z)` zero in each row whose cotangent `g` is, even if `exp(z)` is not finite.
+
+    That is the pullback of a log-sum-exp, for a token that the loss leaves out.
+    """
+    products = {}
+    for node in graph.walk(backward):
+        for factor, other in (node.args, node.args[::-1]) if node.op == "mul" else ():
+            is_exponential = other.op == "exp" and other.kind == Kind.TILE
+            is_seeded = any(key.startswith("cotangent") for key in loaded_keys([factor]))
+            if is_exponential and factor.kind in (Kind.ROW, Kind.PER_GROUP) and is_seeded:
+                products[node] = row_scale.unless_zero(factor, node)
+    return graph.substitute(backward, products)

@@ -9,6 +9,8 @@ infinity, where its own derivative is 0 too.
 import functools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from coda_jax.autodiff.derive import cotangent
 from coda_jax.ir import graph
 from coda_jax.ir.graph import Kind, Node
@@ -16,7 +18,10 @@ from coda_jax.ir.trace import Traced
 
 
 def scaled_accumulators(traced: Traced) -> tuple[Node, dict[Node, Node]] | None:
-    """The row scale, and `z` for each accumulator, if they are used in no other way."""
+    """The row scale `r`, and `z = r * acc` for each accumulator.
+
+    None unless the epilogue does nothing with its accumulators but scale them by one `rsqrt`.
+    """
     uses = [
         (arg, node)
         for node in graph.walk(traced.nodes)
@@ -58,12 +63,20 @@ def _total(terms: Sequence[Node], axes: Kind) -> Node:
     return graph.reduce("sum", functools.reduce(add, terms, graph.constant(0)), axes)
 
 
+def unless_zero(factor: Node, product: Node) -> Node:
+    """`product`, but 0 wherever its `factor` is, though the other factor be infinite or NaN."""
+    zero = graph.constant(0)
+    return graph.apply("where", graph.apply("eq", factor, zero, dtype=graph.BOOL), zero, product)
+
+
 def rewrites(
-    traced: Traced, backward: Sequence[Node], seeded: Sequence[int], kept: Mapping[Node, Node]
+    traced: Traced, backward: Sequence[Node], seeded: Sequence[int], kept: Mapping[Node, np.dtype]
 ) -> dict[Node, Node]:
     """Replacements for the sums in `backward` that read an accumulator.
 
-    `kept` holds the results that are stored precisely enough to be read back.
+    Args:
+      seeded: The results that have a cotangent.
+      kept: The results that may be read back, with the dtypes that they are stored in.
     """
     if not (found := scaled_accumulators(traced)):
         return {}
@@ -74,6 +87,12 @@ def rewrites(
         is_product = term.op == "mul" and term not in scaled.values()
         return is_product and sum(arg in scaled for arg in term.args) == 1
 
+    def times_cotangent(result: int) -> Node:
+        """An element that overflowed float16 does no harm as long as it is masked."""
+        out, seed = traced.nodes[result], cotangent(traced, result)
+        product = graph.apply("mul", out, seed)
+        return unless_zero(seed, product) if kept[out] == np.float16 else product
+
     replacements = {}
     for node in graph.walk(backward):
         if node.op != "reduce" or node.params[0] != "sum" or Kind.ROW in node.params[1]:
@@ -83,8 +102,7 @@ def rewrites(
             continue
         others = [term for term in terms if term not in matched]
         if linear is not None and len(scaled) == 1 and all(traced.nodes[i] in kept for i in linear):
-            pairs = [(traced.nodes[i], cotangent(traced, i)) for i in linear if i in seeded]
-            products = [graph.apply("mul", *pair) for pair in pairs]
+            products = [times_cotangent(i) for i in linear if i in seeded]
         else:
             products = [graph.apply("mul", *(scaled.get(a, a) for a in t.args)) for t in matched]
         is_zero = graph.apply("eq", scale, graph.constant(0), dtype=graph.BOOL)
