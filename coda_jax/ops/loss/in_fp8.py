@@ -26,9 +26,9 @@ from coda_jax.ir.program import Program
 from coda_jax.ir.trace import trace
 from coda_jax.operands import Operand, as_leaves
 from coda_jax.ops.loss.masks import F32, weighted
-from coda_jax.runtime import dispatch, fp8, library
-from coda_jax.runtime.implementation import Implementation, has_fp8
-from coda_jax.runtime.product import LAST, Factor, Pair, Product, combined
+from coda_jax.runtime import dispatch, fp8
+from coda_jax.runtime.implementation import Implementation
+from coda_jax.runtime.product import LAST, Factor, Pair, Product
 from coda_jax.runtime.sharding import Rows
 from coda_jax.stages.stage import operand_key
 
@@ -53,10 +53,6 @@ def _sample(x: jax.Array) -> jax.Array:
     return x[::_STRIDE] if len(x) >= _STRIDE * _FEWEST_SAMPLED else x
 
 
-def _row_tops(x: jax.Array) -> jax.Array:
-    return jnp.abs(x).max(1).astype(F32)
-
-
 def columns_of(w: jax.Array, labels: jax.Array, transposed: bool) -> jax.Array:
     """The weight of each label's logit, `[rows, d]`. One that is out of range gets the nearest."""
     chosen = jnp.take(w, labels, axis=0 if transposed else 1, mode="clip")
@@ -76,7 +72,7 @@ def table(
     x, gain, w = lax.stop_gradient((x, gain, w))
     terms = _sample(x) * columns_of(w, _sample(labels), transposed)
     terms = terms if gain is None else terms * gain[None]
-    shares = jnp.square(terms / _row_tops(terms)[:, None])
+    shares = jnp.square(terms / fp8.row_tops(terms)[:, None])
     scores = jnp.where(jnp.isfinite(shares) & _sample(counted)[:, None], shares, 0.0).sum(0)
     channels = lax.top_k(scores, min(_CHANNELS, -(-len(scores) // 4)))[1].sort()
     exact = w[:, channels] if transposed else w[channels].T
@@ -90,7 +86,7 @@ def _logits(x: jax.Array, table: Table) -> Product:
     """`x @ w`. Each row has its own scale, so that no row can spoil another."""
     is_exact = (jnp.arange(x.shape[1])[:, None] == table.channels[None]).any(1)
     rest = jnp.where(is_exact[None], 0, x)
-    scale = fp8.scale_for(_row_tops(rest))
+    scale = fp8.scale_for(fp8.row_tops(rest))
     values = (rest.astype(F32) * (1 / scale)[:, None]).astype(fp8.FP8)
     # Or XLA would fold the gathers' transposes into a product that it then cannot run on a CPU.
     left, right = lax.optimization_barrier((x[:, table.channels], table.exact))
@@ -153,7 +149,7 @@ def products(
         dx = weighted(remaining, _multiply("head_input_gradient", *factors, implementation))
     if x is not None and flipped is not None:
         scaled = weighted(remaining, x).astype(STORED)
-        x_scale = fp8.scale_for(fp8.top_of(scaled))
+        x_scale = fp8.tensor_scale(fp8.row_tops(scaled))
         _, narrow = cast(scaled, None, x_scale)
         assert narrow is not None
         factors = Factor(flipped, origin=origin), Factor(narrow, LAST, x_scale)
@@ -168,12 +164,8 @@ def _multiply(
     name: str, left: Factor, right: Factor, implementation: Implementation | None
 ) -> jax.Array:
     """With exact sums and a float32 result, since most of it cancels against the labels' terms."""
-    a, b = (x.values.reshape(x.values.shape[-2:]) for x in (left, right))
-    if not has_fp8(implementation):
-        a, b = a.astype(F32), b.astype(F32)
-    with jax.named_scope(name):
-        total = library.dot(Factor(a), Factor(b), F32, implementation, exact=True)
-    return total * combined(left.scale, right.scale)
+    whole = Rows((), None, (), jax.typeof(left.values).manual_axis_type.varying)
+    return dispatch.multiply_transposed(name, left, right, whole, implementation, F32)
 
 
 def _flushed(
