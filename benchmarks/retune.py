@@ -97,7 +97,7 @@ def _turns(
     runs: Mapping[int, Callable[[int], object]], calls: int
 ) -> list[list[tuple[str, float]]]:
     """The launches of each run's turn, there and back, under one unbroken load."""
-    order = [next(iter(runs))] * _WARM_TURNS + [*runs, *reversed(runs)]
+    order = [min(runs)] * _WARM_TURNS + sorted(runs) + sorted(runs, reverse=True)
     launches = breakdown.launches(lambda: [runs[variant](calls) for variant in order])
     size = len(launches) // len(order)  # Every variant makes as many.
     return [launches[i * size : (i + 1) * size] for i in range(_WARM_TURNS, len(order))]
@@ -154,8 +154,8 @@ def main(
                 means = {config: statistics.mean(turns) for config, turns in times.items()}
                 best = min(means, key=means.__getitem__)
                 is_better = means[best] < _MARGIN * means[current[key]]
-                choices[key] = best if is_better else current[key]
-                print(f"{key}: {means[current[key]]:.0f} us, now {means[choices[key]]:.0f} us")
+                choices[key] = chosen = best if is_better else current[key]
+                print(f"{key}: {means[current[key]]:.0f} us, now {means[chosen]:.0f} us")
                 for config in sorted(means, key=means.__getitem__):
                     print("   ", *(f"{t:.1f}" for t in times[config]), *vars(config).values())
             table.write(out, choices, jax.devices()[0].device_kind)

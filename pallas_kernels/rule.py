@@ -125,7 +125,8 @@ def cost(problem: Problem, multiprocessors: int, config: GemmConfig) -> float:
         # Operands far larger than L2 are read again in each wave, and this has the fewest waves.
         smaller = min(problem.m, problem.n * problem.ways) * problem.k_bytes
         rate *= 0.975 if is_largest and k >= _LONG_K and smaller > _HUGE_BYTES else 1.0
-        rate *= 0.98 if problem.dtype == FP8 and config.tile_n == 256 else 1.0
+        if problem.dtype == FP8:  # Measured in a step on an H100, where ping-pong wins at any K.
+            rate *= 1.02 if config.tile_n == 256 else 1.06 if config.stages > 3 else 1.15
     elif is_largest:  # Few registers are left for the epilogue.
         pressure = (7.5 if config.chunk == 16 else 10) * _crowding(problem, config) ** 2
         rate += (pressure if config.tile_n == 192 else max(50, pressure)) / k
