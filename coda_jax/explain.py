@@ -122,7 +122,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
     count = len(jax.tree.leaves(results))
     forward, _ = _pruned(forward, [True] * count + read[: len(jax.tree.leaves(pullback))])
     kept = zip(_sources(forward, [None] * len(forward.invars)), forward.outvars, strict=True)
-    saved = {source: var.aval for source, var in list(kept)[count:] if source is not None}
+    saved = {source: array_type(var) for source, var in list(kept)[count:] if source is not None}
     first, second = Inventory(forward), Inventory(backward)
     sizes = (launch.shape[0] * launch.shape[1] for launch in first.launches + second.launches)
     least = min(sizes, default=1)

@@ -8,6 +8,7 @@ Only time is at stake. A kernel that fails here fails again in its own program, 
 """
 
 import concurrent.futures
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,8 +36,9 @@ def _compile(device: jax.Device, attributes: dict[str, bytes | bool]) -> None:
 
 def _start(device: jax.Device, call: ir.Operation) -> ir.WalkResult:
     """Hands a custom call to the pool, if it is a kernel that has not been seen."""
-    if call.attributes["call_target_name"].value == _TARGET:
-        config = call.attributes["mhlo.backend_config"]
+    given: Any = call.attributes  # The bindings' stubs know only the base class of attributes.
+    if given["call_target_name"].value == _TARGET:
+        config = given["mhlo.backend_config"]
         if (digest := config["kernel_hash"].value_bytes) not in _started:
             _started.add(digest)
             attributes = {

@@ -20,6 +20,7 @@ from coda_jax.autodiff.factors import Detached
 from coda_jax.autodiff.gradients import Gradients, Use, scales_for
 from coda_jax.autodiff.tape import Saved, Tape
 from coda_jax.ir import graph
+from coda_jax.ir.atoms import array_type
 from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.program import Output
 from coda_jax.runtime import fp8
@@ -49,9 +50,12 @@ def backward(plan: Plan, tape: Tape, seeds: Sequence[jax.Array | None]) -> list[
             seed = gradients.of[step.outputs[0]].array(step.outputs[0].aval)
             gradients.of[step.args[0]].add_statistic(Through(step.op, record, seed))
         else:
-            _ordinary(step, *record, tape.active, gradients.of)
+            pullback, gain = record
+            _ordinary(step, pullback, gain, tape.active, gradients.of)
     gradients.cast_for(plan.inputs)
-    return [gradients.of[v].array(v.aval) if v in gradients.of else None for v in plan.inputs]
+    return [
+        gradients.of[v].array(array_type(v)) if v in gradients.of else None for v in plan.inputs
+    ]
 
 
 def _zeros(aval: ShapedArray) -> jax.Array | np.ndarray:
@@ -84,7 +88,10 @@ def _ordinary(
         cotangents[step.args[0]].products += [p._replace(gain=columns) for p in seed.products]
         seeds = {}
     if seeds:
-        arrays = [seeds[v].array(v.aval) if v in seeds else _zeros(v.aval) for v in step.outputs]
+        arrays = [
+            seeds[v].array(array_type(v)) if v in seeds else _zeros(array_type(v))
+            for v in step.outputs
+        ]
         for var, array in zip(
             filter(active.__contains__, step.args), pullback(arrays), strict=True
         ):
@@ -137,7 +144,7 @@ class _StageBackward:
         host = tiles[0].host() if tiles and pullback.is_tile_local else []
         sums = {}
         for i, seed in self.seeds.items():
-            aval, leaf = self.results[i].aval, cotangent(traced, i)
+            aval, leaf = array_type(self.results[i]), cotangent(traced, i)
             if leaf.kind != Kind.TILE:
                 seed = Cotangent([seed.array(aval)])
             sums[leaf], arrays = seed.expression(aval, leaf.kind, leaf.params[0], host)
@@ -177,7 +184,9 @@ class _StageBackward:
         var, kind = self.args.named_operands[leaf.params[0]], leaf.kind
         if self.stage.program.is_by_strip(leaf):
             node, kind = graph.strip_sum(node), Kind.PER_COLUMN
-        self._store([Output(node, kind, var.aval.dtype)], self.gradients.of[var].arrays.append)
+        self._store(
+            [Output(node, kind, array_type(var).dtype)], self.gradients.of[var].arrays.append
+        )
 
     def _store_accumulator(self, node: Node, uses: Sequence[Use]) -> None:
         d_acc, top = Output(node, Kind.TILE, self.stage.dtype), largest(node)

@@ -26,6 +26,7 @@ from coda_jax.autodiff.factors import Detached
 from coda_jax.autodiff.pullback import Pullback
 from coda_jax.autodiff.saving import result_key
 from coda_jax.ir import graph
+from coda_jax.ir.atoms import array_type
 from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.intervals import Interval, Numbers, Unbounded, interval
 from coda_jax.ir.program import Output
@@ -53,7 +54,7 @@ def needed(pullback: Pullback, args: Arguments[Var]) -> dict[str, Output]:
     nodes = [node for i, node in pairs if i < stage.ways]
     if detached := Detached.of(stage):
         nodes = [detached.without(node) for node in nodes]
-    is_wide = stage.ways * stage.program.columns > args.terms[0].x.aval.shape[-1]
+    is_wide = stage.ways * stage.program.columns > array_type(args.terms[0].x).shape[-1]
     if not (is_wide and nodes and all(map(_is_bounded, nodes))):
         return {}
 
@@ -115,7 +116,8 @@ def _is_seed(leaf: Node) -> bool:
 def _read_twice(root: Node) -> list[Node]:
     """The earliest tiles that `root` reads more than once, of those that the forward knew."""
     nodes = graph.walk([root])
-    reads, found = collections.Counter(arg for node in nodes for arg in node.args), []
+    reads = collections.Counter(arg for node in nodes for arg in node.args)
+    found: list[Node] = []
     for node in nodes:
         if node.is_tile and node.dtype == FLOAT and reads[node] > 1:
             is_first = set(found).isdisjoint(graph.walk([node]))

@@ -16,6 +16,7 @@ from coda_jax.autodiff.factors import Detached
 from coda_jax.autodiff.pullback import Pullback
 from coda_jax.autodiff.saving import result_key
 from coda_jax.autodiff.tape import Saved, Tape
+from coda_jax.ir.atoms import array_type
 from coda_jax.ir.graph import Kind
 from coda_jax.runtime import dispatch, fp8
 from coda_jax.runtime.product import FIRST, Factor, Pair
@@ -52,7 +53,9 @@ def _active(plan: Plan, perturbed: Sequence[bool]) -> frozenset[Var]:
             case Stage(program=program):
                 outputs = outputs[: len(program.outputs)]
         if not active.isdisjoint(inputs):
-            active.update(var for var in outputs if jnp.issubdtype(var.aval.dtype, jnp.inexact))
+            active.update(
+                var for var in outputs if jnp.issubdtype(array_type(var).dtype, jnp.inexact)
+            )
     return frozenset(active)
 
 
@@ -77,6 +80,7 @@ class _Forward:
         """Computes the step's results. Returns its record, or None if it needs no backward."""
         args, record = jax.tree.map(self.values.__getitem__, step.args), None
         is_active = not self.active.isdisjoint(step.outputs)
+        results: Sequence[Any]
         match step.op:
             case Stage() as stage:
                 with source_info_util.extend_name_stack(step.scope or "coda"):

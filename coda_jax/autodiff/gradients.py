@@ -15,6 +15,7 @@ from jax.extend.core import Var
 
 from coda_jax.autodiff import factors
 from coda_jax.autodiff.cotangents import Cotangent, Pending
+from coda_jax.ir.atoms import array_type
 from coda_jax.runtime import dispatch, fp8
 from coda_jax.runtime.product import FIRST, LAST, Factor, Pair, scale_rows
 from coda_jax.stages.stage import Stage
@@ -108,7 +109,7 @@ class Gradients:
             return
 
         def add(x: Factor) -> None:
-            self.of[w].arrays.append(_weight_gradient(use, x, for_w, w.aval))
+            self.of[w].arrays.append(_weight_gradient(use, x, for_w, array_type(w)))
 
         if use.saved_x is None:
             self.of[use.x].waiting.append(lambda x: add(_rebuilt(use, x)))

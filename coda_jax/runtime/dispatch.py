@@ -105,7 +105,8 @@ def multiply_transposed(
     bare = [dataclasses.replace(factor, scale=None) for factor in (left, right)]
     shares = rows.map(local, tuple(bare), (True, True), True)
     total = lax.reduce_sum(vary(shares, rows.varying), range(len(rows.shape)))
-    return total.astype(FLOAT) * combined(left.scale, right.scale)
+    scale = combined(left.scale, right.scale)
+    return total.astype(FLOAT) * (1.0 if scale is None else scale)
 
 
 def _marked(name: str, left: Factor, right: Factor, result: jax.Array) -> jax.Array:

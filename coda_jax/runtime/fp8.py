@@ -124,7 +124,9 @@ def quantise_weight(
     if mesh is not None and mesh.size > 1:
         # A kernel would need the weight whole. XLA casts it where it lies, and gathers it in FP8.
         values = left_sharded((wide * (1 / scale)).astype(FP8))
-        return QuantisedWeight(*((values, None) if transposed else (None, values)), scale)
+        return QuantisedWeight(
+            values if transposed else None, None if transposed else values, scale
+        )
 
     def local(w: jax.Array, gain: jax.Array | None, scale: jax.Array) -> Copies:
         forward, backward = scale, scale if both else None
@@ -141,7 +143,8 @@ def quantise_once(w: jax.Array, transposed: bool) -> QuantisedWeight[jax.Array]:
     """Both copies of a weight that will not change, each sharded as the weight is."""
     scale = _weight_scale(w)
     values = (w.astype(FLOAT) * (1 / scale)).astype(FP8)
-    return QuantisedWeight(*(values, values.T)[:: 1 if transposed else -1], scale)
+    nk, kn = (values, values.T) if transposed else (values.T, values)
+    return QuantisedWeight(nk, kn, scale)
 
 
 def _weight_scale(w: jax.Array) -> jax.Array:

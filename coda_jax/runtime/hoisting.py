@@ -8,8 +8,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from coda_jax.runtime.fp8 import quantise_weight
-
+_HOISTED = "quantise_weight"  # The jitted function in `fp8.py`.
 # The parameters of a call that have one entry for each of its arguments.
 _PER_ARGUMENT = ("in_shardings", "in_layouts", "donated_invars", "prevent_cse")
 _INFO = core.DebugInfo("hoist", "hoist", None, None)
@@ -55,7 +54,7 @@ def _splitter() -> Callable[[core.Jaxpr, tuple[bool, ...]], _Split | None]:
             if all(flags) and not eqn.effects:
                 before.append(eqn)
                 fixed.update(eqn.outvars)
-                if eqn.primitive.name == "jit" and eqn.params["name"] == quantise_weight.__name__:
+                if eqn.primitive.name == "jit" and eqn.params["name"] == _HOISTED:
                     made += [var for var in eqn.outvars if not isinstance(var, core.DropVar)]
                     continue
             if _is_open_call(eqn) and (inner := split(eqn.params["jaxpr"], flags)):
@@ -84,7 +83,9 @@ def _is_open_call(eqn: core.JaxprEqn) -> bool:
     return not any(isinstance(x, jax.sharding.Sharding) or x is True for x in placements)
 
 
-def _call(jaxpr: core.Jaxpr, args: Sequence[core.Var], like: core.JaxprEqn) -> core.JaxprEqn:
+def _call(
+    jaxpr: core.Jaxpr, args: list[core.Var | core.Literal], like: core.JaxprEqn
+) -> core.JaxprEqn:
     outvars = [core.Var(var.aval) for var in jaxpr.outvars]
     call, params = core.primitives.closed_call_p, {"call_jaxpr": jaxpr}
     return like.replace(

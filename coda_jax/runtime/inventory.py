@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 
+from coda_jax.ir.atoms import array_type
 from coda_jax.ir.elementwise import OPS
 from coda_jax.runtime import launches
 from coda_jax.runtime.launches import Launch
@@ -99,7 +100,7 @@ class Inventory:
         return found
 
     def _read_whole(self, jaxpr: core.Jaxpr, count: int | None) -> None:
-        for result in self._read(jaxpr, [_Array(var.aval) for var in jaxpr.invars], count):
+        for result in self._read(jaxpr, [_Array(array_type(var)) for var in jaxpr.invars], count):
             if result:
                 result.readers.append(None)
 
@@ -132,7 +133,7 @@ class Inventory:
         if launch is None and not is_loop and len(inner) == 1 and _is_call(eqn, inner[0]):
             return self._read(inner[0], args, count)
 
-        reads, writes = [x for x in args if x], [_Array(var.aval) for var in eqn.outvars]
+        reads, writes = [x for x in args if x], [_Array(array_type(var)) for var in eqn.outvars]
         group = None
         if launch is not None:
             self.launches.append(dataclasses.replace(launch, count=count))
@@ -166,7 +167,7 @@ def _is_call(eqn: core.JaxprEqn, inner: core.Jaxpr) -> bool:
 
 
 def _bare_product(eqn: core.JaxprEqn) -> Launch:
-    left, result = eqn.invars[0].aval, eqn.outvars[0].aval
+    left, result = array_type(eqn.invars[0]), array_type(eqn.outvars[0])
     k = math.prod(left.shape[axis] for axis in eqn.params["dimension_numbers"][0][0])
     shape = (math.prod(result.shape[:-1]), math.prod(result.shape[-1:]), k)
     stores, precision = (launches.type_name(result),), launches.precision_name(left.dtype)

@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from coda_jax.ir.program import Program
 from coda_jax.pallas_kernels.config import GemmConfig
 from coda_jax.pallas_kernels.problem import Problem
+from coda_jax.runtime.implementation import Implementation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Launch:
     """
 
     name: str
-    implementation: str
+    implementation: Implementation
     shape: tuple[int, int, int]
     loads: tuple[str, ...]
     stores: tuple[str, ...]

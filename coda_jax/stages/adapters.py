@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from coda_jax.ir import graph
+from coda_jax.ir.atoms import array_type
 from coda_jax.ir.graph import Kind
 from coda_jax.ir.program import Output, Program
 from coda_jax.ir.trace import trace
@@ -58,7 +59,7 @@ def _down_weights(args: Arguments[Var]) -> list[Var]:
 
 
 def _rank(stage: Stage, a: Var) -> int:
-    return a.aval.shape[0 if stage.transposed else 1]
+    return array_type(a).shape[0 if stage.transposed else 1]
 
 
 def _pad(x: jax.Array, axis: int, start: int, size: int) -> jax.Array:
@@ -81,12 +82,14 @@ def _project_down(builder: Builder, like: Stage, scope: str, x: Var, downs: Sequ
     program = Program("low_rank", (Output(acc, Kind.TILE, like.dtype),), width)
     stage = Stage(traced, program, like.rows, 1, like.dtype, like.transposed, like.implementation)
     args = Arguments((Term(x, (Weight(builder.apply(joined, *downs)),)),), ())
-    return builder.add(Step(stage, args, (Var(*stage.avals(x.aval, program.outputs)),), scope))[0]
+    return builder.add(
+        Step(stage, args, (Var(*stage.avals(array_type(x), program.outputs)),), scope)
+    )[0]
 
 
 def _padded_up(builder: Builder, stage: Stage, w: Weight[Var], downs: list[Var], u: Var) -> Var:
     """The `B` of `w` for all the columns of `u`. It is zero if `w` has no adapter."""
-    axis, width = 1 if stage.transposed else 0, u.aval.shape[-1]
+    axis, width = 1 if stage.transposed else 0, array_type(u).shape[-1]
     if w.low_rank is None:
         shape = (stage.program.columns, width)[:: 1 if stage.transposed else -1]
         return builder.apply(lambda: jnp.zeros(shape, stage.dtype))

@@ -17,6 +17,7 @@ from jax.extend.core import Var
 
 from coda_jax import epilogues
 from coda_jax.ir import graph
+from coda_jax.ir.atoms import array_type
 from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.trace import stored, trace
 from coda_jax.runtime.product import scale_rows
@@ -73,8 +74,10 @@ def _listed_like(rows: Rows, vector: jax.Array) -> list[jax.Array]:
 
 def _statistic(builder: Builder, x: Var, cached: Var | None) -> Var:
     if cached is None:
-        (cached,) = builder.add(Step(Measure(), (x,), (Var(measured(x.aval)),)))
-    return builder.add(Step(Statistic.of(x.aval.shape), (x, cached), (Var(cached.aval),)))[0]
+        (cached,) = builder.add(Step(Measure(), (x,), (Var(measured(array_type(x))),)))
+    return builder.add(
+        Step(Statistic.of(array_type(x).shape), (x, cached), (Var(array_type(cached)),))
+    )[0]
 
 
 def _mean_square_of(tile: Node, columns: int) -> Node:

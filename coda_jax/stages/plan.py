@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Var
 
+from coda_jax.ir.atoms import array_type
 from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.program import Output
 from coda_jax.stages.stage import Arguments, Stage
@@ -131,7 +132,7 @@ class Builder:
         node = statistic(made.node, stage.program.columns)
         if (wanted := Output(node, node.kind, FLOAT)) in stage.by_products:
             return step.outputs[len(stage.program.outputs) + stage.by_products.index(wanted)]
-        var = Var(*stage.avals(x.aval, [wanted]))
+        var = Var(*stage.avals(array_type(x), [wanted]))
         stage = dataclasses.replace(stage, by_products=(*stage.by_products, wanted))
         self._steps[self._makers[x]] = step._replace(op=stage, outputs=(*step.outputs, var))
         self._makers[var] = self._makers[x]

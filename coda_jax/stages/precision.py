@@ -8,6 +8,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Var
 
 from coda_jax.ir import graph
+from coda_jax.ir.atoms import array_type
 from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.runtime.fp8 import QuantisedWeight
 from coda_jax.runtime.product import FP8
@@ -29,7 +30,7 @@ def set_precision(plan: Plan) -> Plan:
     """
 
     def prepare(builder: Builder, stage: Stage, step: Step) -> Step:
-        terms = []
+        terms: list[Term[Var]] = []
         for term in step.args.terms:
             is_fp8 = stage.precision == "fp8" and not terms
             weights = tuple(_prepared(builder, stage, w, is_fp8) for w in term.weights)
@@ -57,6 +58,6 @@ def _prepared(builder: Builder, stage: Stage, w: Weight[Var], is_fp8: bool) -> W
     folded = builder.apply(fold, *args)
     if not is_fp8:
         return Weight(folded)
-    avals = [ShapedArray(w.array.aval.shape, FP8)] * 2 + [ShapedArray((), FLOAT)]
+    avals = [ShapedArray(array_type(w.array).shape, FP8)] * 2 + [ShapedArray((), FLOAT)]
     copies = builder.add(Step(Quantise(stage), args, tuple(map(Var, avals))))
     return Weight(folded, QuantisedWeight(*copies))

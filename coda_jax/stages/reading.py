@@ -3,6 +3,7 @@
 import jax
 from jax.extend import core
 
+from coda_jax.ir.atoms import array_type
 from coda_jax.stages.plan import Plain, Plan, Step, View
 from coda_jax.stages.stage import stage_p
 from coda_jax.stages.statistic import Measure, Statistic, measure_p, statistic_p
@@ -29,7 +30,7 @@ def read(jaxpr: core.Jaxpr) -> Plan:
         elif eqn.primitive is measure_p:
             steps.append(Step(Measure(), tuple(map(variable, eqn.invars)), outputs))
         elif eqn.primitive is statistic_p:
-            statistic = Statistic.of(eqn.invars[0].aval.shape)
+            statistic = Statistic.of(array_type(eqn.invars[0]).shape)
             steps.append(Step(statistic, tuple(map(variable, eqn.invars)), outputs))
         else:
             steps.append(_ordinary(eqn, outputs))
@@ -40,7 +41,9 @@ def read(jaxpr: core.Jaxpr) -> Plan:
 def _ordinary(eqn: core.JaxprEqn, outputs: tuple[core.Var, ...]) -> Step:
     inputs = tuple(dict.fromkeys(a for a in eqn.invars if not isinstance(a, core.Literal)))
     info = core.DebugInfo("chain", eqn.primitive.name, None, None)
-    single = core.Jaxpr([], inputs, outputs, [eqn.replace(outvars=outputs)], eqn.effects, info)
+    single = core.Jaxpr(
+        [], inputs, outputs, [eqn.replace(outvars=list(outputs))], eqn.effects, info
+    )
 
     def evaluate(*args: jax.Array) -> list[jax.Array]:
         return jax.core.eval_jaxpr(single, [], *args)
@@ -54,6 +57,6 @@ def _is_view(eqn: core.JaxprEqn) -> bool:
     """Whether the result has the same rows as the argument, in the same order."""
     if eqn.primitive.name not in _RESHAPES:
         return eqn.primitive.name in _RELABELS
-    old, new = eqn.invars[0].aval, eqn.outvars[0].aval
+    old, new = array_type(eqn.invars[0]), array_type(eqn.outvars[0])
     is_permuted = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
     return old.size == new.size and old.shape[-1:] == new.shape[-1:] and not is_permuted

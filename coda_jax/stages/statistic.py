@@ -26,7 +26,9 @@ def from_cache(x: jax.Array, cached: jax.Array) -> jax.Array:
 
 
 @from_cache.defjvp
-def _(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+def _(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
     return from_cache(*primals), jax.jvp(mean_square, primals[:1], tangents[:1])[1]
 
 

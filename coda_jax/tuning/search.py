@@ -23,7 +23,7 @@ def search(bench: measure.Bench, seconds: float) -> tuple[table.Choice, dict[tab
         winner = min(raced, key=raced.__getitem__)
         best = winner if raced[winner] < _MARGIN * raced[best] else best
     finalists: dict[table.Choice, measure.Call] = {}
-    finalists |= bench.checked([bench.trusted, best])
+    finalists.update(bench.checked([bench.trusted, best]).items())
     finalists[None] = bench.unfused()
     final = measure.race(finalists, 2 * seconds)
     times = {choice: time / bench.launches for choice, time in final.items()}
