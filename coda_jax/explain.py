@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from coda_jax.ir.atoms import array_type
 from coda_jax.runtime.inventory import Inventory, Pass
 from coda_jax.runtime.launches import Launch, type_name
 from coda_jax.runtime.notes import Note, collect
