@@ -33,9 +33,9 @@ def boolean(name: str, value: object) -> bool:
     return value
 
 
-def precision(value: Precision | None) -> Precision | None:
+def precision(value: Precision | None, name: str = "precision") -> Precision | None:
     if value not in (choices := (*typing.get_args(Precision), None)):
-        raise ValueError(f"precision must be one of {choices}, got {value!r}")
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
     return value
 
 

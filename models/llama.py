@@ -42,8 +42,10 @@ class Llama(nnx.Module):
         dtype: The dtype of activations, and of the GEMMs' operands.
         param_dtype: The dtype in which parameters are stored.
         implementation: "mosaic", "interpret", "xla", or None for the kernels where they can run.
-        precision: "fp8" runs the blocks' projections in FP8. The embedding, attention and the
-            head keep `dtype`. It is an attribute too, which may be set between steps.
+        precision: "fp8" runs the blocks' projections in FP8. The embedding and attention keep
+            `dtype`. It is an attribute too, which may be set between steps.
+        head_precision: The same for the head's GEMMs in `loss`. Logits that are returned keep
+            `dtype`.
         remat: Whether the backward pass recomputes each block, and so saves only its input.
         recompute_swiglu: As for `LlamaBlock`.
         rngs: The source of the initial weights.
@@ -57,6 +59,7 @@ class Llama(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation | None = None,
         precision: Precision | None = None,
+        head_precision: Precision | None = None,
         remat: bool = False,
         recompute_swiglu: bool = False,
         rngs: nnx.Rngs,
@@ -66,6 +69,7 @@ class Llama(nnx.Module):
         self.config = config
         self.dtype = checks.float_dtype("dtype", dtype)
         self.implementation = implementation
+        self.head_precision = checks.precision(head_precision, "head_precision")
         self.remat = checks.boolean("remat", remat)
         self.param_dtype = checks.float_dtype("param_dtype", param_dtype)
         self.lora: LoRA | None = None
@@ -157,7 +161,7 @@ class Llama(nnx.Module):
             reduction=reduction,
             transposed=True,
             implementation=self.implementation,
-            **head_options,
+            **{"precision": self.head_precision} | head_options,
         )
 
     @classmethod
@@ -169,6 +173,7 @@ class Llama(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation | None = None,
         precision: Precision | None = None,
+        head_precision: Precision | None = None,
         remat: bool = False,
         recompute_swiglu: bool = False,
         sharding: Placer | None = None,
@@ -178,8 +183,8 @@ class Llama(nnx.Module):
         Args:
             folder_or_hub_id: A folder with `config.json` and safetensors, or a model on the hub.
                 If it holds a PEFT adapter, the result is the base as `load_adapter` leaves it.
-            dtype, param_dtype, implementation, precision, remat, recompute_swiglu: As for the
-                constructor.
+            dtype, param_dtype, implementation, precision, head_precision, remat, recompute_swiglu:
+                As for the constructor.
             sharding: Says where each tensor goes, given its shape and dtype.
         """
         found = loading.locate(folder_or_hub_id)
@@ -196,6 +201,7 @@ class Llama(nnx.Module):
                 rngs=nnx.Rngs(0),
             )
             model.precision = precision
+            model.head_precision = checks.precision(head_precision, "head_precision")
             return model if found.adapter is None else freezing.freeze(model)
 
         model = nnx.eval_shape(build)
@@ -294,9 +300,7 @@ class Llama(nnx.Module):
 def _arrays(holder: nnx.Module) -> Params:
     """A holder's parameters. Those that are frozen have no gradient."""
     return {
-        name: jax.lax.stop_gradient(slot.array())
-        if isinstance(slot.variable, layers.FrozenParam)
-        else slot.array()
+        name: slot.array() if slot.is_trained else jax.lax.stop_gradient(slot.array())
         for name, slot in layers.slots(holder).items()
     }
 

@@ -87,6 +87,10 @@ class Slot(NamedTuple):
     def is_adapter(self) -> bool:
         return self.attribute in FACTORS + EMBEDDING_FACTORS
 
+    @property
+    def is_trained(self) -> bool:
+        return not isinstance(self.variable, FrozenParam)
+
     def put(self, variable: nnx.Variable) -> None:
         setattr(self.holder, self.attribute, variable)
 

@@ -9,7 +9,7 @@ from tests.models.helpers import abstract, batch, build, reference_token_losses,
 from tests.numerics import errors
 
 
-def test_the_projections_alone_are_in_fp8_and_the_attribute_turns_it_off():
+def test_the_projections_and_the_head_each_follow_their_attribute():
     config = tiny(vocab_size=384, hidden_size=256, intermediate_size=512, head_dim=64)
     model = abstract(config, implementation="mosaic", precision="fp8")
     tokens = jax.ShapeDtypeStruct((1, 640), jnp.int32)
@@ -21,8 +21,9 @@ def test_the_projections_alone_are_in_fp8_and_the_attribute_turns_it_off():
         return head, {launch.precision for launch in launches if 384 not in launch.shape}
 
     assert model.precision == "fp8" and precisions() == ({"bfloat16"}, {"fp8"})
-    model.precision = None
-    assert precisions() == ({"bfloat16"}, {"bfloat16"})
+    model.precision, model.head_precision = None, "fp8"
+    head, rest = precisions()
+    assert "fp8" in head and rest == {"bfloat16"}
 
 
 @pytest.mark.filterwarnings("ignore:this device has no FP8")
@@ -34,6 +35,7 @@ def test_losses_and_gradients_are_the_references_up_to_fp8s_rounding():
     assert 0.04 < max(found.values()) < 0.2, found
 
 
-def test_an_unknown_precision_is_named():
-    with pytest.raises(ValueError, match=r"precision must be one of .*'int8'"):
-        abstract(tiny(), precision="int8")
+@pytest.mark.parametrize("name", ["precision", "head_precision"])
+def test_an_unknown_precision_is_named(name):
+    with pytest.raises(ValueError, match=rf"^{name} must be one of .*'int8'"):
+        abstract(tiny(), **{name: "int8"})
