@@ -8,8 +8,6 @@ so the first epilogue takes the moments of `h`, and the second applies them. Lik
 variance, this loses precision if `|μ|` is much larger than the deviation.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -43,7 +41,7 @@ def fused(
     gamma: Array,
     beta: Array,
     w2: Array,
-    implementation: Any = None,
+    implementation: coda.Implementation | None = None,
 ) -> Array:
     h, *moments = coda.gemm(x, w1, residual_moments, coda.tile(skip), implementation=implementation)
     folded = gamma[:, None] * w2

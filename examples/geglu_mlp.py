@@ -33,7 +33,12 @@ def plain(x: Array, gamma: Array, w_gate: Array, w_up: Array, w_down: Array) -> 
 
 @coda.chain
 def fused(
-    x: Array, gamma: Array, w_gate: Array, w_up: Array, w_down: Array, implementation: Any = None
+    x: Array,
+    gamma: Array,
+    w_gate: Array,
+    w_up: Array,
+    w_down: Array,
+    implementation: coda.Implementation | None = None,
 ) -> Array:
     options: dict[str, Any] = {"transposed": True, "implementation": implementation}
     h = coda.gemm(norm(x, gamma), (w_gate, w_up), geglu, **options)

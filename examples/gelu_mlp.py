@@ -1,7 +1,5 @@
 """An MLP with biases and GELU. The backward GEMM of `w2` also pulls back GELU and `b1`."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -19,7 +17,12 @@ def bias_gelu(z: Array, b: Array) -> Array:
 
 @coda.chain
 def fused(
-    x: Array, w1: Array, b1: Array, w2: Array, b2: Array, implementation: Any = None
+    x: Array,
+    w1: Array,
+    b1: Array,
+    w2: Array,
+    b2: Array,
+    implementation: coda.Implementation | None = None,
 ) -> Array:
     h = coda.gemm(x, w1, bias_gelu, coda.per_column(b1), implementation=implementation)
     return coda.gemm(h, w2, jnp.add, coda.per_column(b2), implementation=implementation)

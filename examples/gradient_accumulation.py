@@ -3,8 +3,6 @@
 Each product is added to the buffer in place, so it is never stored or rounded to bfloat16.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -19,7 +17,9 @@ def plain(xs: Array, dys: Array, total: Array) -> Array:
     return total + pullback(dys.astype(jnp.float32))[0]
 
 
-def fused(xs: Array, dys: Array, total: Array, implementation: Any = None) -> Array:
+def fused(
+    xs: Array, dys: Array, total: Array, implementation: coda.Implementation | None = None
+) -> Array:
     def add(total: Array, batch: tuple[Array, Array]) -> tuple[Array, None]:
         x, dy = batch
         return coda.gemm(x.T, dy, add_to=total, implementation=implementation), None

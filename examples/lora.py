@@ -1,9 +1,7 @@
-"""A LoRA update on a frozen weight, added before the activation.
+"""A LoRA update on a frozen weight, with an activation as the epilogue.
 
-The frozen weight gets no gradient GEMM, and both paths to `x` share one backward accumulator.
+The low-rank pair is one more step of the same GEMM, and the frozen weight gets no gradient GEMM.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +16,11 @@ def plain(x: Array, w: Array, a: Array, b: Array) -> Array:
     return jax.nn.silu(x @ (jax.lax.stop_gradient(w) + SCALE * a @ b))
 
 
-def adapted_silu(update: Array, base: Array) -> Array:
-    return jax.nn.silu(base + SCALE * update)
-
-
-@coda.chain
-def fused(x: Array, w: Array, a: Array, b: Array, implementation: Any = None) -> Array:
-    base = coda.gemm(x, jax.lax.stop_gradient(w), implementation=implementation)
-    low = coda.gemm(x, a, implementation=implementation)
-    return coda.gemm(low, b, adapted_silu, coda.tile(base), implementation=implementation)
+def fused(
+    x: Array, w: Array, a: Array, b: Array, implementation: coda.Implementation | None = None
+) -> Array:
+    adapted = coda.LowRank(coda.freeze(w), a, b, scale=SCALE)
+    return coda.gemm(x, adapted, jax.nn.silu, implementation=implementation)
 
 
 def inputs(rows: int, d: int) -> tuple[Array, ...]:

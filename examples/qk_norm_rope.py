@@ -3,8 +3,6 @@
 With `group=HEAD` the epilogue sees one head at a time, and may reduce over it and pair its columns.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -33,7 +31,9 @@ def norm_rope(q: Array, gamma: Array, table: Array) -> Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=1)
 
 
-def fused(x: Array, w: Array, gamma: Array, implementation: Any = None) -> Array:
+def fused(
+    x: Array, w: Array, gamma: Array, implementation: coda.Implementation | None = None
+) -> Array:
     table = jnp.concatenate([jnp.cos(phases(len(x))), jnp.sin(phases(len(x)))], axis=1)
     operands = coda.per_column(jnp.tile(gamma, w.shape[1] // HEAD)), coda.repeated(table)
     return coda.gemm(x, w, norm_rope, *operands, group=HEAD, implementation=implementation)

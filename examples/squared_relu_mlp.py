@@ -1,7 +1,5 @@
 """An MLP with a squared ReLU: the smallest chain of two stages."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -18,7 +16,9 @@ def plain(x: Array, w1: Array, w2: Array) -> Array:
 
 
 @coda.chain
-def fused(x: Array, w1: Array, w2: Array, implementation: Any = None) -> Array:
+def fused(
+    x: Array, w1: Array, w2: Array, implementation: coda.Implementation | None = None
+) -> Array:
     h = coda.gemm(x, w1, squared_relu, implementation=implementation)
     return coda.gemm(h, w2, implementation=implementation)
 

@@ -4,16 +4,20 @@ import collections
 import math
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
+from jax.core import ShapedArray
 from jax.extend import core, source_info_util
+from jax.typing import ArrayLike
 
 from coda_jax.ir import graph
+from coda_jax.ir.atoms import array_type
 from coda_jax.ir.graph import FLOAT, INT, Kind, Node
 from coda_jax.ir.primitives import elementwise, node_dtype
 from coda_jax.ir.roles import NO_ROLE, Refused, Value, shared_roles
 from coda_jax.ir.slicing import Slicing
+
+type Size = int  # Or one of JAX's symbolic sizes, which have no public type and act like one.
 
 ROW_LOGSUMEXP = "coda_row_logsumexp"
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
@@ -25,7 +29,7 @@ class EpilogueError(ValueError):
     """An epilogue does something that cannot run on a GEMM's output tile."""
 
 
-def _users_line(eqn: Any) -> str:
+def _users_line(eqn: core.JaxprEqn) -> str:
     """Where the user wrote `eqn`; if the epilogue is a library function, where it was passed."""
     if line := source_info_util.summarize(eqn.source_info):
         return line
@@ -35,7 +39,7 @@ def _users_line(eqn: Any) -> str:
     return "an unknown line"
 
 
-def _is_gaussian(eqn: Any) -> bool:
+def _is_gaussian(eqn: core.JaxprEqn) -> bool:
     """Whether it is the `exp(-x²)` in the derivative of `erf`, which JAX 0.12 writes on bits."""
     if eqn.primitive.name != "custom_jvp_call":
         return False
@@ -52,28 +56,37 @@ class Importer(Slicing):
       written: How many equations spell each elementwise node.
     """
 
-    def __init__(self, width: int, grouped: bool, ones: Sequence[Any]) -> None:
+    def __init__(self, width: int, grouped: bool, ones: Sequence[Size]) -> None:
         super().__init__(width, grouped)
         self.ones = ones
         self.origins: dict[Node, str] = {}
         self.written: collections.Counter[Node] = collections.Counter()
         self.has_custom_derivative = False
 
-    def size(self, dimension: Any) -> int:
+    def size(self, dimension: Size) -> int:
         for one in self.ones:
             if not isinstance(dimension, int) and dimension % one == 0:
                 dimension //= one
         return int(dimension)
 
-    def read(self, closed: Any, inputs: Sequence[Value], line: str | None = None) -> list[Value]:
+    def read(
+        self,
+        closed: core.ClosedJaxpr | core.Jaxpr,
+        inputs: Sequence[Value],
+        line: str | None = None,
+    ) -> list[Value]:
         jaxpr = getattr(closed, "jaxpr", closed)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         constants = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
 
-        def get(atom: Any) -> Value:
+        def get(atom: core.Var | core.Literal) -> Value:
             if isinstance(atom, core.Literal):
-                return self._constant(atom.val, atom.aval)
-            return values[atom] if atom in values else self._constant(constants[atom], atom.aval)
+                return self._constant(atom.val, array_type(atom))
+            return (
+                values[atom]
+                if atom in values
+                else self._constant(constants[atom], array_type(atom))
+            )
 
         for eqn in jaxpr.eqns:
             # Inside a library function, the line that matters is that of the outermost call.
@@ -92,7 +105,7 @@ class Importer(Slicing):
         except Refused as reason:
             raise EpilogueError(f"an epilogue cannot return this value: {reason}") from None
 
-    def _constant(self, value: Any, aval: Any) -> Value:
+    def _constant(self, value: ArrayLike, aval: ShapedArray) -> Value:
         if aval.size != 1 or isinstance(value, jax.core.Tracer):
             raise Refused(
                 f"it uses an array {aval.str_short()} from outside the function. Pass that as an "
@@ -100,13 +113,13 @@ class Importer(Slicing):
             )
         return Value(graph.constant(value, node_dtype(aval.dtype)), (NO_ROLE,) * aval.ndim)
 
-    def _equation(self, eqn: Any, args: list[Value], line: str) -> list[Value]:
+    def _equation(self, eqn: core.JaxprEqn, args: list[Value], line: str) -> list[Value]:
         name = eqn.primitive.name
         if name in ("stop_gradient", "custom_jvp_call", "custom_vjp_call"):
             self.has_custom_derivative = True
         is_logsumexp = name == "jit" and eqn.params["name"] == ROW_LOGSUMEXP
         if is_logsumexp and not self.grouped and Kind.COLUMN in args[0].node.kind:
-            return [self._reduce("logsumexp", args[0], (1,), eqn.invars[0].aval)]
+            return [self._reduce("logsumexp", args[0], (1,), array_type(eqn.invars[0]))]
         if _is_gaussian(eqn):
             exponent = graph.apply("neg", graph.apply("square", args[0].node))
             return [Value(graph.apply("exp", exponent), args[0].roles)]
@@ -116,20 +129,22 @@ class Importer(Slicing):
             return args
         if name in _REDUCTIONS:
             return [
-                self._reduce(_REDUCTIONS[name], args[0], eqn.params["axes"], eqn.invars[0].aval)
+                self._reduce(
+                    _REDUCTIONS[name], args[0], eqn.params["axes"], array_type(eqn.invars[0])
+                )
             ]
-        rule: Callable[..., Any] = getattr(
+        rule: Callable[..., Value | list[Value]] = getattr(
             self, f"_read_{name}".replace("-", "_"), self._elementwise
         )
         result = rule(eqn, *args)
-        return result if eqn.primitive.multiple_results else [result]
+        return [result] if isinstance(result, Value) else result
 
-    def _elementwise(self, eqn: Any, *args: Value) -> Value:
+    def _elementwise(self, eqn: core.JaxprEqn, *args: Value) -> Value:
         node = elementwise(eqn, *(arg.node for arg in args))
         self.written[node] += 1
-        return Value(node, shared_roles(args, eqn.outvars[0].aval.ndim))
+        return Value(node, shared_roles(args, array_type(eqn.outvars[0]).ndim))
 
-    def _reduce(self, op: str, x: Value, axes: Sequence[int], aval: Any) -> Value:
+    def _reduce(self, op: str, x: Value, axes: Sequence[int], aval: ShapedArray) -> Value:
         if x.node.dtype != FLOAT:
             raise Refused("reductions take floats; cast with .astype(jnp.float32)")
         roles = [x.roles[axis] for axis in axes]
@@ -146,18 +161,18 @@ class Importer(Slicing):
             node = graph.apply("mul", node, graph.constant(math.prod(map(self.size, copies))))
         return Value(node, tuple(r for axis, r in enumerate(x.roles) if axis not in axes))
 
-    def _read_dim_as_value(self, eqn: Any) -> Value:
+    def _read_dim_as_value(self, eqn: core.JaxprEqn) -> Value:
         return Value(graph.constant(self.size(eqn.params["dim"]), INT), ())
 
-    def _read_iota(self, eqn: Any) -> Value:
+    def _read_iota(self, eqn: core.JaxprEqn) -> Value:
         raise Refused("pass coda.row_index() or coda.column_index() as an operand instead")
 
-    def _read_broadcast_in_dim(self, eqn: Any, x: Value) -> Value:
+    def _read_broadcast_in_dim(self, eqn: core.JaxprEqn, x: Value) -> Value:
         roles = dict(zip(eqn.params["broadcast_dimensions"], x.roles, strict=True))
         return Value(x.node, tuple(roles.get(i, NO_ROLE) for i in range(len(eqn.params["shape"]))))
 
-    def _read_reshape(self, eqn: Any, x: Value) -> Value:
-        old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+    def _read_reshape(self, eqn: core.JaxprEqn, x: Value) -> Value:
+        old, new = array_type(eqn.invars[0]).shape, array_type(eqn.outvars[0]).shape
         if not any(x.roles):
             return Value(x.node, (NO_ROLE,) * len(new))
         same = [d for d in old if d != 1] == [d for d in new if d != 1]

@@ -1,12 +1,13 @@
 """Writes JAX's elementwise primitives in terms of the operations that the kernel has."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
+from jax.typing import DTypeLike
 
 from coda_jax.ir import graph
+from coda_jax.ir.atoms import array_type
 from coda_jax.ir.elementwise import OPS
 from coda_jax.ir.graph import BOOL, FLOAT, INT, Node
 from coda_jax.ir.roles import Refused
@@ -14,7 +15,7 @@ from coda_jax.ir.roles import Refused
 _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 
 
-def node_dtype(dtype: Any) -> np.dtype:
+def node_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype in which values of `dtype` are computed."""
     if jnp.issubdtype(dtype, jnp.floating):
         return FLOAT
@@ -40,13 +41,13 @@ def _is_benign_divisor(node: Node) -> bool:
     return node.op == "constant" and 1e-30 < abs(node.params[0]) < 1e30
 
 
-def elementwise(eqn: Any, *args: Node) -> Node:
+def elementwise(eqn: core.JaxprEqn, *args: Node) -> Node:
     """The result of an equation that maps each element on its own."""
     name = eqn.primitive.name
     is_select = name == "select_n" and args[0].dtype == BOOL and len(args) == 3
     if not (is_select or name in OPS or name in ("add_any", "clamp", "convert_element_type")):
         raise Refused("it is not an elementwise map or a reduction that the kernel has")
-    result = eqn.outvars[0].aval.dtype
+    result = array_type(eqn.outvars[0]).dtype
     if result not in (*_FLOATS, np.int32, np.int64, BOOL):
         raise Refused(f"it computes in {result}, not in a 16- or 32-bit float, int32 or bool")
     dtype = node_dtype(result)

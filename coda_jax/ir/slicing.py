@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend import core
 
 from coda_jax.ir import graph
+from coda_jax.ir.atoms import array_type
 from coda_jax.ir.graph import FULL, Kind
 from coda_jax.ir.roles import NO_ROLE, Refused, Value, shared_roles
 
@@ -21,7 +23,7 @@ def can_cut(group: int, column: int) -> bool:
     return bool(group % 16) or column % _SLICE_MULTIPLE == 0
 
 
-def _static_start(index: Value, aval: Any, axes: Sequence[int]) -> tuple[int, int]:
+def _static_start(index: Value, aval: ShapedArray, axes: Sequence[int]) -> tuple[int, int]:
     """The axis and the start of a gather or scatter that is only a slice."""
     if index.node.op != "constant" or aval.shape != (1,):
         raise Refused("it takes elements by index. Compare with coda.column_index() instead")
@@ -45,7 +47,7 @@ class Slicing:
         if not all(can_cut(self.width, edge) and 0 <= edge <= self.width for edge in edges):
             raise Refused(f"columns must be cut at multiples of {_SLICE_MULTIPLE} within the group")
 
-    def _slice(self, x: Value, aval: Any, axis: int, start: int, stop: int) -> Value:
+    def _slice(self, x: Value, aval: ShapedArray, axis: int, start: int, stop: int) -> Value:
         if (start, stop) == (0, aval.shape[axis]) or not x.roles[axis]:
             return x
         self._check_columns(x.roles, axis, (start, stop))
@@ -53,17 +55,17 @@ class Slicing:
             raise Refused("it takes no columns")
         return Value(graph.columns(x.node, start, stop), x.roles)
 
-    def _read_slice(self, eqn: Any, x: Value) -> Value:
+    def _read_slice(self, eqn: core.JaxprEqn, x: Value) -> Value:
         if any(stride != 1 for stride in eqn.params["strides"] or ()):
             raise Refused("it has a stride. Pair columns by halves, not by interleaving")
         bounds = zip(eqn.params["start_indices"], eqn.params["limit_indices"], strict=True)
         for axis, (start, stop) in enumerate(bounds):
-            x = self._slice(x, eqn.invars[0].aval, axis, start, stop)
+            x = self._slice(x, array_type(eqn.invars[0]), axis, start, stop)
         return x
 
-    def _read_split(self, eqn: Any, x: Value) -> list[Value]:
+    def _read_split(self, eqn: core.JaxprEqn, x: Value) -> list[Value]:
         edges = np.cumsum([0, *eqn.params["sizes"]]).tolist()
-        aval, axis = eqn.invars[0].aval, eqn.params["axis"]
+        aval, axis = array_type(eqn.invars[0]), eqn.params["axis"]
         return [self._slice(x, aval, axis, *pair) for pair in itertools.pairwise(edges)]
 
     def _join(self, parts: Sequence[Value], widths: Sequence[int], axis: int, ndim: int) -> Value:
@@ -75,9 +77,9 @@ class Slicing:
         node = graph.concatenate([part.node for part in parts], widths, width)
         return Value(node, (*roles[:axis], Kind.COLUMN, *roles[axis + 1 :]))
 
-    def _read_concatenate(self, eqn: Any, *parts: Value) -> Value:
-        axis, ndim = eqn.params["dimension"], eqn.outvars[0].aval.ndim
-        return self._join(parts, [atom.aval.shape[axis] for atom in eqn.invars], axis, ndim)
+    def _read_concatenate(self, eqn: core.JaxprEqn, *parts: Value) -> Value:
+        axis, ndim = eqn.params["dimension"], array_type(eqn.outvars[0]).ndim
+        return self._join(parts, [array_type(atom).shape[axis] for atom in eqn.invars], axis, ndim)
 
     def _pad(self, x: Value, fill: Value, axis: int, widths: Sequence[int]) -> Value:
         """`x` between two runs of `fill`. `widths` has the size of all three."""
@@ -86,8 +88,8 @@ class Slicing:
             return x
         return self._join([p[0] for p in pieces], [p[1] for p in pieces], axis, len(x.roles))
 
-    def _read_pad(self, eqn: Any, x: Value, fill: Value) -> Value:
-        aval = eqn.invars[0].aval
+    def _read_pad(self, eqn: core.JaxprEqn, x: Value, fill: Value) -> Value:
+        aval = array_type(eqn.invars[0])
         for axis, (low, high, interior) in enumerate(eqn.params["padding_config"]):
             if interior:
                 raise Refused("it has interior padding")
@@ -98,24 +100,30 @@ class Slicing:
 
     # With one row the shape is symbolic, and JAX then spells `z[:, a:b]` as a gather.
 
-    def _read_gather(self, eqn: Any, x: Value, index: Value) -> Value:
-        numbers, aval = eqn.params["dimension_numbers"], eqn.invars[0].aval
-        moved, start = _static_start(index, eqn.invars[1].aval, numbers.start_index_map)
+    def _read_gather(self, eqn: core.JaxprEqn, x: Value, index: Value) -> Value:
+        numbers, aval = eqn.params["dimension_numbers"], array_type(eqn.invars[0])
+        moved, start = _static_start(index, array_type(eqn.invars[1]), numbers.start_index_map)
         for axis, size in enumerate(eqn.params["slice_sizes"]):
             first = start if axis == moved else 0
             x = self._slice(x, aval, axis, first, first + size)
         kept = [r for axis, r in enumerate(x.roles) if axis not in numbers.collapsed_slice_dims]
         return Value(x.node, tuple(kept))
 
-    def _read_scatter_add(self, eqn: Any, base: Value, index: Value, update: Value) -> Value:
+    def _read_scatter_add(
+        self, eqn: core.JaxprEqn, base: Value, index: Value, update: Value
+    ) -> Value:
         numbers, (target, indices, updates) = eqn.params["dimension_numbers"], eqn.invars
-        moved, start = _static_start(index, indices.aval, numbers.scatter_dims_to_operand_dims)
-        dimensions = list(zip(update.roles, updates.aval.shape, strict=True))
+        moved, start = _static_start(
+            index, array_type(indices), numbers.scatter_dims_to_operand_dims
+        )
+        dimensions = list(zip(update.roles, array_type(updates).shape, strict=True))
         for axis in numbers.inserted_window_dims:
             dimensions.insert(axis, (NO_ROLE, 1))
         x = Value(update.node, tuple(role for role, _ in dimensions))
         zero = Value(graph.constant(0, x.node.dtype), ())
-        for axis, ((_, size), whole) in enumerate(zip(dimensions, target.aval.shape, strict=True)):
+        for axis, ((_, size), whole) in enumerate(
+            zip(dimensions, array_type(target).shape, strict=True)
+        ):
             low = start if axis == moved else 0
             if not 0 <= low <= whole - size:
                 raise Refused("it writes out of bounds")

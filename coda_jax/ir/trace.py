@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import pathlib
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax.extend import core, source_info_util
 
 from coda_jax.ir import graph
 from coda_jax.ir.graph import FLOAT, Kind, Node
-from coda_jax.ir.importer import EpilogueError, Importer
+from coda_jax.ir.importer import EpilogueError, Importer, Size
 from coda_jax.ir.roles import Value
 
 # Refusals and `explain` name the user's line, and never one inside the core.
@@ -58,9 +59,9 @@ class Traced:
 
 
 @functools.cache
-def _symbols() -> tuple[Any, ...]:
+def _symbols() -> tuple[Size, ...]:
     """Made once, so that one trace can call another."""
-    return jax.export.symbolic_shape("rows, columns")
+    return typing.cast(tuple[Size, ...], jax.export.symbolic_shape("rows, columns"))
 
 
 def trace(
@@ -103,7 +104,7 @@ def trace(
     )
 
 
-def _placed(result: Value, aval: jax.core.ShapedArray, sizes: tuple[Any, Any]) -> Value:
+def _placed(result: Value, aval: jax.core.ShapedArray, sizes: tuple[Size, Size]) -> Value:
     """`result` with a role for each full-sized dimension, even if it is constant along it."""
     axes = (Kind.ROW, Kind.COLUMN)
     if aval.ndim == 2:

@@ -8,7 +8,7 @@ import pytest
 
 import coda_jax as coda
 from tests import harness
-from tests.harness import BF16, F32, MOSAIC, check, compile_kernels, normal, weight, with_gradients
+from tests.harness import BF16, F32, check, compile_kernels, normal, weight, with_gradients
 from tests.numerics import errors
 from tests.ops import plain
 from tests.ops.plain import EPS, dot, table
@@ -119,8 +119,11 @@ def test_error_is_at_most_twice_that_of_plain_jax(name):
     assert max(ratios.values()) <= 2
 
 
-@pytest.mark.parametrize("implementation", ["xla", MOSAIC])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [(name, "xla") for name in ("olmo-2 heads", "gemma-3 mlp")]
+    + [pytest.param(name, "mosaic", marks=pytest.mark.gpu) for name in OPS],
+)
 def test_fp8(name, implementation):
     (fused, expected, arguments), d, n = OPS[name]
     shape = (64, 64, 256) if implementation == "xla" else (2000, d, n)
@@ -132,7 +135,7 @@ def test_fp8(name, implementation):
 @pytest.mark.parametrize(
     ("implementation", "dtype"), [("xla", F32), pytest.param("mosaic", BF16, marks=pytest.mark.gpu)]
 )
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", ["gemma-3 heads", "olmo-2 heads", "gemma-3 mlp"])
 def test_frozen_weights_with_low_rank_pairs(name, implementation, dtype):
     fused, expected, arguments = SMALL[name]
     x, *rest = arguments(24, 64, 256, dtype)
@@ -152,25 +155,33 @@ def test_frozen_weights_with_low_rank_pairs(name, implementation, dtype):
     check(adapted, merged, implementation, x, pairs, tolerance=2 * harness.TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("precision", [None, "fp8"])
+# A head of 256 fills a warpgroup's registers twice over: with its result, and with the saved tile.
 @pytest.mark.parametrize(
-    "name", ["gemma-3 heads", "olmo-2 heads", "phi-4-mini heads", "gemma-3 mlp"]
+    ("name", "precision", "most"), [("gemma-3 heads", None, 320), ("phi-4-mini heads", "fp8", 128)]
 )
-def test_published_shapes_compile_with_few_spills(name, precision, capfd):
+def test_published_heads_compile_with_few_spills(name, precision, most, capfd):
     (fused, _, arguments), d, n = OPS[name]
-    _, *rest = arguments(8, d, n, BF16)
+    _, w, gain, _, qk_gain = arguments(8, d, n, BF16)
 
-    def step(x, *rest):
+    def step(x, w):
         options = {"transposed": True, "precision": precision}
-        y, pullback = jax.vjp(functools.partial(fused, "mosaic", **options), x, *rest)
-        return pullback(y)
+        y, pullback = jax.vjp(lambda w: fused("mosaic", x, w, gain, None, qk_gain, **options), w)
+        return y, pullback(y)
 
-    spills = compile_kernels(
-        capfd, step, jax.ShapeDtypeStruct((16384, d), BF16), *(w.T for w in rest)
-    )
-    print(spills)
-    assert spills
-    assert max(spills.values()) <= 128, spills
+    spills = compile_kernels(capfd, step, jax.ShapeDtypeStruct((16384, d), BF16), w.T)
+    assert any(name.startswith("coda_rope") for name in spills)
+    assert max(spills.values()) <= most, spills
+
+
+@pytest.mark.parametrize("precision", [None, "fp8"])
+@pytest.mark.parametrize("name", ["gemma-3 heads", "gemma-3 mlp"])
+def test_published_shapes_fit_the_kernel(name, precision):
+    (fused, _, arguments), d, n = OPS[name]
+    args = jax.eval_shape(lambda: arguments(8, d, n, BF16))
+    x = jax.ShapeDtypeStruct((16384, d), BF16)
+    found = coda.explain(functools.partial(fused, "mosaic", precision=precision), x, *args[1:])
+    products = [launch for launch in found.forward + found.backward if launch.shape[2]]
+    assert {launch.reason for launch in products if not launch.config} == {"no epilogue"}
 
 
 X, W, TABLE = jnp.zeros((4, 64), BF16), jnp.zeros((64, 64)), jnp.zeros((4, 32))

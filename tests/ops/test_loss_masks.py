@@ -190,3 +190,23 @@ def test_skipping_keeps_half_the_logits_at_most():
     compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*shapes_on(sharding, list(args))).compile()
     assert "coda_exponentials_4224x" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 0.6 * 2 * rows * vocab
+
+
+def test_a_stream_from_a_chain_and_a_frozen_weight_with_a_low_rank_pair():
+    x, w, _, gain, labels = problem(dtype=F32)
+    args = x, weight(D, D, F32), gain, weight(4, D, F32), weight(VOCAB, 4, F32)
+
+    @coda.chain
+    def fused(x, inner, gain, a, b):
+        stream = coda.linear_residual(x, inner, x)
+        head = coda.LowRank(coda.freeze(w.T, transposed=True), a, b, scale=0.5)
+        norm = coda.RMSNorm(gain, plain.EPS)
+        return coda.linear_cross_entropy(stream, head, labels, norm=norm, transposed=True)
+
+    def unfused(x, inner, gain, a, b):
+        merged = w + (b @ a).T / 2
+        return plain_losses(x @ inner + x, merged, jnp.zeros(VOCAB), gain, labels).mean()
+
+    with jax.default_matmul_precision("highest"):
+        both = [jax.jit(jax.value_and_grad(fn, range(5)))(*args) for fn in (fused, unfused)]
+    assert_close(*both, 2e-5)

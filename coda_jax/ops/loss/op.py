@@ -198,7 +198,7 @@ def _on_device(
         table = in_fp8.table(inputs.x, gain, inputs.w, tokens.labels, counted, *options)
         inputs = inputs._replace(table=table)
     arrays, tree = jax.tree.flatten((inputs, tokens))
-    inputs, tokens = tree.unflatten(vary_together(arrays))
+    inputs, tokens = jax.tree.unflatten(tree, vary_together(arrays))
     rule = Rule(head, _equal_chunks(rows, chunk_size, multiple))
     loss, stats = (
         rule.unfused(inputs, tokens, eps) if chosen == "autodiff" else rule.fused(inputs, tokens)

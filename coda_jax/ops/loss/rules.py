@@ -81,11 +81,11 @@ class Rule:
         arrays, tree = jax.tree.flatten((inputs, tokens))
 
         def primal(arrays: Sequence[jax.Array]) -> Losses:
-            return self._primal(*tree.unflatten(arrays))
+            return self._primal(*jax.tree.unflatten(tree, arrays))
 
         def forward(arrays: Sequence[jax.Array], perturbed: Sequence[bool]) -> tuple[Losses, Saved]:
-            wanted = ByInput(*map(bool, tree.unflatten(perturbed)[0].differentiable))
-            inputs, tokens = tree.unflatten(arrays)
+            wanted = ByInput(*map(bool, jax.tree.unflatten(tree, perturbed)[0].differentiable))
+            inputs, tokens = jax.tree.unflatten(tree, arrays)
             return self._forward(inputs, tokens, wanted)
 
         def backward(saved: Saved, cotangents: Losses) -> list[jax.Array | None]:
