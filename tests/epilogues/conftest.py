@@ -11,7 +11,7 @@ from coda_jax.pallas_kernels import rule
 def smallest_tile(monkeypatch):
     """An epilogue is unrolled over its tile, so a small one is much quicker to check."""
 
-    def choose(problem):
+    def choose(problem, multiprocessors):
         bases = (coda.GemmConfig(64, n, cluster=(1, 1)) for n in (64, 128, 192, 256))
         return next(config for base in bases if (config := rule.fitted(problem, base)))
 
