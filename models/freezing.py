@@ -35,15 +35,15 @@ def freeze[Model: (Llama, LlamaBlock)](
     trained = choose(model, "train", train)
     chosen = choose(model, "names", "*" if names is None else names)
     for name, slot in layers.slots(model).items():
-        if name in trained and isinstance(slot.variable, FrozenParam):
+        if name in trained and not slot.is_trained:
             slot.put(nnx.Param(slot.array().astype(model.param_dtype)))
-        elif name in chosen and name not in trained and not _is_held(model, slot.variable):
+        elif name in chosen and name not in trained and not _is_quantised(model, slot.variable):
             slot.put(FrozenParam(held(model, name, slot.array())))
     return model
 
 
-def _is_held(model: Llama | LlamaBlock, variable: nnx.Variable) -> bool:
-    """Whether it is quantised as the model asks. Doing that again could round it again."""
+def _is_quantised(model: Llama | LlamaBlock, variable: nnx.Variable) -> bool:
+    """Whether `variable` is already held in the model's precision."""
     value = variable.get_value()
     return isinstance(value, coda.Frozen) and value.precision == model.precision
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -190,7 +190,7 @@ class Llama(nnx.Module):
         found = loading.locate(folder_or_hub_id)
         config = checkpoint.read_config(found.base)
 
-        def build() -> Self:
+        def build() -> Llama:
             model = cls(
                 config,
                 dtype=dtype,
@@ -204,7 +204,7 @@ class Llama(nnx.Module):
             model.head_precision = checks.precision(head_precision, "head_precision")
             return model if found.adapter is None else freezing.freeze(model)
 
-        model = nnx.eval_shape(build)
+        model = cast(Self, nnx.eval_shape(build))
         model._source = _Source(found.base_name)
         loading.read_base(model, found.base, sharding)
         if found.adapter and found.adapter_config:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from coda_jax.model_support import whole
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from coda_jax.models.llama import Llama
 
 type Shape = tuple[int, ...]
+type Tensor = jax.Array | np.ndarray
 
 
 def add_lora[Model: (Llama, LlamaBlock)](
@@ -48,7 +50,7 @@ def add_lora[Model: (Llama, LlamaBlock)](
         rslora: Makes the scale `alpha / sqrt(rank)`.
         train: Other parameters to go on training, named as for `freeze`.
     """
-    settings = settings_for(model, rank, alpha, rslora)
+    settings = new_settings(model, rank, alpha, rslora)
     trained = freezing.choose(model, "train", train)
     patterns = [targets] if isinstance(targets, str) else targets
     patterns = ["all-linear"] if patterns is None else list(patterns)
@@ -68,7 +70,7 @@ def merge_lora[Model: (Llama, LlamaBlock)](model: Model) -> Model:
     Returns `model`, whose parameters are all `nnx.Param`s in its `param_dtype` again. A tied model
     whose embedding or head had an adapter is untied.
     """
-    if model.lora is None:
+    if settings_of(model) is None:
         raise ValueError("the model has no adapters to merge")
     if needs_untying(model):
         untie(model)
@@ -88,11 +90,21 @@ def merge_lora[Model: (Llama, LlamaBlock)](model: Model) -> Model:
     return model
 
 
-def settings_for(model: Llama | LlamaBlock, rank: object, alpha: object, rslora: object) -> LoRA:
+def settings_of(model: Llama | LlamaBlock) -> LoRA | None:
+    """The settings of the adapters that were added to `model`, or to some of its blocks."""
+    found = {getattr(module, "lora", None) for _, module in nnx.iter_modules(model)} - {None}
+    if len(found) > 1:
+        raise ValueError(
+            "the blocks have adapters with different settings: call merge_lora on each of them"
+        )
+    return next(iter(found), None)
+
+
+def new_settings(model: Llama | LlamaBlock, rank: object, alpha: object, rslora: object) -> LoRA:
     """Checks that `model` can take adapters with these settings."""
     if not hasattr(model, "lora"):
         raise TypeError(f"model must be a Llama or a LlamaBlock, got {type(model).__name__}")
-    if model.lora is not None:
+    if settings_of(model) is not None:
         raise ValueError("the model already has adapters: merge them first, with merge_lora")
     source = getattr(model, "_source", None)
     return LoRA(
@@ -159,18 +171,18 @@ def untie(model: Llama | LlamaBlock) -> None:
     model.set_attributes(config=dataclasses.replace(model.config, tie_word_embeddings=False))
 
 
-def merger(model: Llama | LlamaBlock) -> Callable[[str, jax.Array], jax.Array]:
+def merger(model: Llama | LlamaBlock) -> Callable[[str, Tensor], Tensor]:
     """A function that adds to a named parameter its adapter's product, if it has one."""
-    slots = layers.slots(model)
+    slots, settings = layers.slots(model), settings_of(model)
     module_of = {part: module for module, parts in adaptable(model).items() for part in parts}
 
-    def merge(name: str, weight: jax.Array) -> jax.Array:
+    def merge(name: str, weight: Tensor) -> Tensor:
         part = name.removesuffix(".weight")
         a, b = EMBEDDING_FACTORS if name == naming.EMBEDDING else FACTORS
-        if model.lora is None or f"{part}.{b}" not in slots:
+        if settings is None or f"{part}.{b}" not in slots:
             return weight
         factors = (whole(slots[key].array()) for key in (f"{part}.{b}", f"{module_of[part]}.{a}"))
-        product = model.lora.scale * jnp.matmul(*factors, precision="highest")
+        product = settings.scale * jnp.matmul(*factors, precision="highest")
         return weight.astype(jnp.float32) + (product.T if name == naming.EMBEDDING else product)
 
     return merge

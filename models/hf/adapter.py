@@ -18,7 +18,6 @@ from coda_jax.models.hf import adapter_config, checkpoint, hub, tensors
 from coda_jax.models.hf import config as hf_config
 from coda_jax.models.hf.adapter_config import AdapterConfig
 from coda_jax.models.hf.tensors import Pending, Placer, Stored
-from coda_jax.models.layers import FrozenParam
 from coda_jax.models.layers.holders import FACTORS
 from coda_jax.models.naming import EMBEDDING, HEAD
 
@@ -46,7 +45,7 @@ def load_adapter(
 
 def apply(model: Llama, folder: Path, config: AdapterConfig, sharding: Placer | None) -> None:
     """`load_adapter`, given the folder's config. A refusal leaves `model` as it was."""
-    settings = lora.settings_for(model, config.lora.rank, config.lora.alpha, config.lora.rslora)
+    settings = lora.new_settings(model, config.lora.rank, config.lora.alpha, config.lora.rslora)
     factors, others = _find(model, folder, settings.rank)
     arrays = {name: tensor.load(np.dtype(np.float32), sharding) for name, tensor in factors.items()}
     lora.install(
@@ -76,9 +75,9 @@ def apply(model: Llama, folder: Path, config: AdapterConfig, sharding: Placer | 
 
 def write(model: Llama, folder: Path, base: str | None) -> None:
     """Writes the adapters of `model`, and whichever other parameters of it are trained."""
-    if model.lora is None:
+    if (settings := lora.settings_of(model)) is None:
         raise ValueError("the model has no adapters: add_lora adds them")
-    settings = dataclasses.replace(model.lora, base=base or model.lora.base)
+    settings = dataclasses.replace(settings, base=base or settings.base)
     family, slots = family_of(model.config), layers.slots(model)
     multimodal = family.multimodal is not None and _is_multimodal(settings.base)
     if model.config.tie_word_embeddings:
@@ -90,7 +89,7 @@ def write(model: Llama, folder: Path, base: str | None) -> None:
             name.rpartition(".")[0]
             for name, parts in stored.items()
             for slot in map(slots.__getitem__, parts)
-            if slot.is_adapter == of_adapters and not isinstance(slot.variable, FrozenParam)
+            if slot.is_adapter == of_adapters and slot.is_trained
         }
 
     def key(name: str) -> str:
@@ -105,11 +104,12 @@ def write(model: Llama, folder: Path, base: str | None) -> None:
         return sorted(naming.qualified(name, multimodal=multimodal) for name in names)
 
     adapted, trained = modules(of_adapters=True), modules(of_adapters=False)
+    copied = trained - adapted  # PEFT trains a copy of such a module, and wants all of it.
     wanted = {
         part: Pending(slots[part].variable.get_value().shape, np.dtype("f4"), slots[part].array)
         for name, parts in stored.items()
+        if name.rpartition(".")[0] in copied or any(slots[part].is_trained for part in parts)
         for part in parts
-        if slots[part].is_adapter or name.rpartition(".")[0] in trained
     }
     # Short names would also match a vision tower's modules, and layers that have no adapter.
     short = sorted({name.rpartition(".")[2] for name in adapted})
@@ -117,7 +117,7 @@ def write(model: Llama, folder: Path, base: str | None) -> None:
         name for name in lora.adaptable(model) if name.rpartition(".")[2] in short
     }
     targets = short if is_enough else in_full(adapted)
-    document = adapter_config.to_json(settings, targets, in_full(trained - adapted))
+    document = adapter_config.to_json(settings, targets, in_full(copied))
     contents = {key(name): tensor for name, tensor in tensors.join(wanted, family).items()}
     tensors.write(folder, {_WEIGHTS: contents}, {adapter_config.FILE: document}, (_WEIGHTS,))
 

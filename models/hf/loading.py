@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,7 +31,7 @@ class Location(NamedTuple):
 
 def locate(folder_or_hub_id: str | os.PathLike[str]) -> Location:
     """Follows a checkpoint, an adapter or a folder with both. What is on the hub is downloaded."""
-    folder = hub.resolve(folder_or_hub_id)
+    folder = _fetch(folder_or_hub_id)
     is_local = Path(folder_or_hub_id).expanduser().is_dir()
     name = str(folder.resolve() if is_local else folder_or_hub_id)
     if not (folder / adapter_config.FILE).exists():
@@ -41,13 +42,24 @@ def locate(folder_or_hub_id: str | os.PathLike[str]) -> Location:
     try:
         if config.lora.base is None:
             raise FileNotFoundError("base_model_name_or_path is not set")
-        base = hub.resolve(config.lora.base, revision=config.revision)
+        base = _fetch(config.lora.base, config.revision)
     except OSError as error:
         raise type(error)(
             f"{folder} is an adapter whose base was not found: {error}. Name the base in "
             f"{adapter_config.FILE}, or read it yourself and call load_adapter"
         ) from error
     return Location(base, folder, config.lora.base, config)
+
+
+def _fetch(folder_or_hub_id: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """`hub.resolve`, but a model that its config rules out is refused before its weights come."""
+    if not Path(folder_or_hub_id).expanduser().is_dir():
+        configs = checkpoint.CONFIG, adapter_config.FILE
+        folder = hub.resolve(folder_or_hub_id, configs, revision=revision)
+        if (folder / checkpoint.CONFIG).exists():
+            with warnings.catch_warnings(action="ignore"):  # They come when it is read again.
+                checkpoint.read_config(folder)
+    return hub.resolve(folder_or_hub_id, revision=revision)
 
 
 def read_config(folder: Path) -> LlamaConfig:

@@ -8,14 +8,12 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 
 import coda_jax as coda
 from coda_jax.models import layers, lora
 from coda_jax.models.hf import adapter_config, checkpoint, loading
 from coda_jax.models.hf.tensors import Pending
-from coda_jax.models.layers import FrozenParam
 from coda_jax.models.naming import EMBEDDING, HEAD
 
 if TYPE_CHECKING:
@@ -43,14 +41,13 @@ def write(model: Llama, folder: Path, dtype: np.dtype | None, base: Path | None)
             stacklevel=3,
         )
 
-    def compute(name: str) -> jax.Array:
-        if originals and isinstance(slots[name].variable, FrozenParam):
+    def compute(name: str) -> lora.Tensor:
+        if originals and not slots[name].is_trained:
             return merge(name, originals.get(name, originals[EMBEDDING]).read())
         return merge(name, slots[name].array())
 
     def pending(name: str) -> Pending:
-        is_frozen = isinstance(slots[name].variable, FrozenParam)
-        own = model.param_dtype if is_frozen else values[name].dtype
+        own = values[name].dtype if slots[name].is_trained else model.param_dtype
         wanted = own if dtype is None else dtype
         return Pending(values[name].shape, wanted, functools.partial(compute, name))
 

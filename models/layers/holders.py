@@ -45,6 +45,7 @@ class Projection(nnx.Module):
     """
 
     weight: nnx.Variable
+    bias: nnx.Variable
 
     @classmethod
     def draw(

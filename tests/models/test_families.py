@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import AxisType
 
 import coda_jax as coda
 from coda_jax.models import LlamaBlock, layers, reference
@@ -21,7 +20,6 @@ from tests.models.helpers import (
     NEWER_FAMILIES,
     abstract,
     batch,
-    bind,
     build,
     build_block,
     normal,
@@ -118,38 +116,15 @@ def test_a_block_knows_its_layer_and_flags_too_many_documents_without_rope():
     assert np.isnan(found[1]).all()
 
 
-@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
-@pytest.mark.usefixtures("exact_float32")
-@pytest.mark.parametrize("family", NEWER_FAMILIES)
-def test_packed_sharded_and_recomputed(family):
-    model = build(tiny(**NEWER_FAMILIES[family], vocab_size=96), remat=True)
-    segment_ids = runs([(1, 13)], [(1, 5), (2, 8)], [(1, 2), (0, 11)], [(1, 7), (2, 6)])
-    inputs = *batch(model.config, (4, 13)), segment_ids
-
-    def ours(params, tokens, labels, segment_ids):
-        return bind(model, params).loss(tokens, labels, segment_ids=segment_ids)
-
-    def plain(params, tokens, labels, segment_ids):
-        return reference.loss(model.config, params, tokens, labels, segment_ids=segment_ids)
-
-    arguments = layers.parameters(model), *inputs
-    expected = jax.jit(jax.value_and_grad(plain))(*arguments)
-    with jax.set_mesh(
-        jax.make_mesh((4,), ("data",), (AxisType.Explicit,), devices=jax.devices()[:4])
-    ):
-        found = jax.jit(jax.value_and_grad(ours))(*jax.device_put(arguments, jax.P("data")))
-    assert_close(found, expected, 2e-5)
-
-
-@pytest.mark.parametrize("precision", [None, "fp8"])
 @pytest.mark.parametrize(
-    ("name", "layer"),
+    ("name", "layer", "precision"),
     [
-        ("gemma-3-1b", 0),
-        ("olmo-2-1b", 0),
-        ("phi-4-mini", 0),
-        ("smollm3-3b", 3),
-        ("granite-3.3-2b", 0),
+        ("gemma-3-1b", 0, None),
+        ("gemma-3-1b", 5, "fp8"),
+        ("olmo-2-1b", 0, "fp8"),
+        ("phi-4-mini", 0, None),
+        ("smollm3-3b", 3, None),
+        ("granite-3.3-2b", 0, None),
     ],
 )
 def test_a_published_block_is_on_the_kernels_in_both_passes(name, layer, precision):

@@ -52,3 +52,20 @@ def test_only_the_files_asked_for_are_fetched_and_all_from_one_commit(offline, m
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert hub.resolve("owner/name", hub.TOKENIZER_FILES) == snapshot
     assert fetched == [(names[0], None), (names[2], COMMIT)]
+
+
+def test_a_model_that_is_refused_is_not_downloaded(offline, monkeypatch):
+    snapshot, fetched = offline / "snapshots" / COMMIT, []
+    snapshot.mkdir(parents=True)
+    (snapshot / "config.json").write_text('{"model_type": "gpt2"}')
+
+    def download(hub_id, name, revision):
+        fetched.append(name)
+        return str(snapshot / name)
+
+    names = ["config.json", "model.safetensors"]
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda hub_id, revision: names)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(ValueError, match="gpt2"):
+        Llama.from_pretrained("owner/name")
+    assert fetched == ["config.json"]

@@ -8,7 +8,6 @@ import optax
 import pytest
 from flax import nnx
 from jax.interpreters import partial_eval
-from jax.sharding import AxisType
 from safetensors.numpy import load_file, save_file
 
 from coda_jax.models import (
@@ -19,17 +18,14 @@ from coda_jax.models import (
     load_adapter,
     merge_lora,
     pretrained,
-    reference,
 )
 from coda_jax.models.hf import loading
 from tests.models.helpers import (
     ADAPTERS,
-    NEWER_FAMILIES,
     adapted,
     assert_as_recorded,
     batch,
     build,
-    runs,
     tiny,
     write_adapter,
     write_checkpoint,
@@ -158,6 +154,17 @@ def test_merging_keeps_the_logits_and_unties_adapted_ends(targets, tmp_path):
     chex.assert_trees_all_close(merge_lora(model), exported, atol=1e-6)
 
 
+def test_adapters_on_single_blocks_are_exported_or_refused(tmp_path):
+    model = build(tiny(num_hidden_layers=2))
+    adapted(model.layers[1], targets="up_proj")
+    model.save_pretrained(tmp_path)
+    exported = Llama.from_pretrained(tmp_path, dtype=jnp.float32)
+    adapted(model.layers[0], rank=2)
+    with pytest.raises(ValueError, match="different settings"):
+        model.save_pretrained(tmp_path)
+    chex.assert_trees_all_close(merge_lora(model.layers[1]), exported.layers[1], atol=1e-6)
+
+
 def test_other_trained_parameters_travel_with_the_adapter(tmp_path):
     write_checkpoint(tmp_path / "base", "qwen3")
     model = Llama.from_pretrained(tmp_path / "base")
@@ -194,35 +201,6 @@ def test_a_wrong_argument_is_named_and_changes_nothing(arguments, message):
     with pytest.raises(ValueError, match=message):
         add_lora(model, **arguments)
     assert model.lora is None and not trained(model, layers.FrozenParam)
-
-
-@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
-@pytest.mark.parametrize(
-    ("family", "axis_type"), [("phi3", AxisType.Explicit), ("olmo3", AxisType.Auto)]
-)
-def test_packed_sharded_and_recomputed(family, axis_type, tmp_path):
-    config = tiny(**NEWER_FAMILIES[family], vocab_size=96, tie_word_embeddings=True)
-    model = adapted(build(config, remat=True), targets=("all-linear", "embed_tokens", "lm_head"))
-    segment_ids = runs([(1, 13)], [(1, 5), (2, 8)], [(1, 2), (0, 11)], [(1, 7), (2, 6)])
-    graph, *state = nnx.split(model, nnx.LoRAParam, ...)
-    arguments = *state, *batch(config, (4, 13)), segment_ids
-
-    def ours(adapters, base, tokens, labels, segment_ids):
-        return nnx.merge(graph, adapters, base).loss(tokens, labels, segment_ids=segment_ids)
-
-    def plain(adapters, base, *data):
-        params = reference.fuse(layers.parameters(nnx.merge(graph, adapters, base)))
-        options = {"segment_ids": data[2], "lora_scale": model.lora.scale}
-        return reference.loss(config, params, *data[:2], **options)
-
-    expected = jax.jit(jax.value_and_grad(plain))(*arguments)
-    with jax.set_mesh(jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices()[:4])):
-        arguments = jax.device_put(arguments, jax.P("data"))
-        found = jax.jit(jax.value_and_grad(ours))(*arguments)
-        nnx.merge(graph, *arguments[:2]).save_pretrained(tmp_path)
-    assert_close(found, expected, 2e-5)
-    merged = layers.parameters(merge_lora(model))
-    assert_close(layers.parameters(Llama.from_pretrained(tmp_path)), merged, 1e-6)
 
 
 def test_an_fp8_base_is_read_quantised_and_exported_from_its_checkpoint(tmp_path):

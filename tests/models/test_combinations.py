@@ -1,0 +1,78 @@
+"""Each family with packed documents, sharded parameters and `remat` at once, against plain JAX."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+
+from coda_jax.models import Llama, layers, merge_lora, reference
+from tests.models.helpers import NEWER_FAMILIES, adapted, batch, build, lora_scale, runs, tiny
+from tests.numerics import assert_close
+
+SEGMENT_IDS = runs([(1, 13)], [(1, 5), (2, 8)], [(1, 2), (0, 11)], [(1, 7), (2, 6)])
+ALL = ("all-linear", "embed_tokens", "lm_head")
+# Rounding two factors to e4m3 is an error of 0.04, and a gradient passes through many GEMMs.
+TOLERANCE = {None: 2e-5, "fp8": 0.3}
+
+pytestmark = [
+    pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices"),
+    pytest.mark.usefixtures("exact_float32"),
+    pytest.mark.filterwarnings("ignore:this device has no FP8"),
+]
+
+
+def four_devices(axis_type):
+    return jax.set_mesh(jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices()[:4]))
+
+
+def sharded(tree):
+    return jax.tree.map(lambda a: jax.device_put(a, jax.P("data") if a.ndim else jax.P()), tree)
+
+
+def loss_and_gradients(loss, model, *data):
+    graph, *state = nnx.split(model, nnx.Param, ...)
+
+    def of_state(trained, frozen, tokens, labels, segment_ids):
+        return loss(nnx.merge(graph, trained, frozen), tokens, labels, segment_ids=segment_ids)
+
+    return jax.jit(jax.value_and_grad(of_state))(*state, *data)
+
+
+def plain(model, *data, **inputs):
+    params = reference.fuse(layers.parameters(model))
+    return reference.loss(model.config, params, *data, **inputs, lora_scale=lora_scale(model))
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "targets", "axis_type"),
+    [
+        ("gemma3_text", None, (), AxisType.Explicit),
+        ("olmo2", "fp8", (), AxisType.Explicit),
+        ("olmo3", None, ALL, AxisType.Auto),
+        ("phi3", None, ALL, AxisType.Explicit),
+        ("smollm3", "fp8", "all-linear", AxisType.Explicit),
+        ("granite", None, (), AxisType.Auto),
+    ],
+    ids=str,
+)
+def test_the_loss_and_its_gradients(family, precision, targets, axis_type):
+    config = tiny(**NEWER_FAMILIES[family], vocab_size=96, tie_word_embeddings=targets == ALL)
+    options = {"dtype": jnp.bfloat16, "precision": precision} if precision else {}
+    model, exact = build(config, remat=True, **options), build(config)
+    if targets:
+        model, exact = (adapted(each, targets=targets) for each in (model, exact))
+    data = *batch(config, SEGMENT_IDS.shape), SEGMENT_IDS
+    expected = loss_and_gradients(plain, exact, *data)
+    with four_devices(axis_type):
+        found = loss_and_gradients(Llama.loss, *sharded((model, *data)))
+    assert_close(found, expected, TOLERANCE[precision])
+
+
+def test_sharded_adapters_are_merged_on_export(tmp_path):
+    config = tiny(model_type="phi3", vocab_size=96, tie_word_embeddings=True)
+    model = adapted(build(config), targets=ALL)
+    with four_devices(AxisType.Explicit):
+        sharded(model).save_pretrained(tmp_path)
+    merged = layers.parameters(merge_lora(model))
+    assert_close(layers.parameters(Llama.from_pretrained(tmp_path)), merged, 1e-6)
