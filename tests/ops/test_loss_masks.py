@@ -210,3 +210,9 @@ def test_a_stream_from_a_chain_and_a_frozen_weight_with_a_low_rank_pair():
     with jax.default_matmul_precision("highest"):
         both = [jax.jit(jax.value_and_grad(fn, range(5)))(*args) for fn in (fused, unfused)]
     assert_close(*both, 2e-5)
+
+
+def test_the_rule_leaks_no_tracer():
+    with jax.checking_leaks():
+        found = jax.eval_shape(with_gradients(fused_losses), *problem(), jnp.ones(ROWS))
+    assert found[1][0].shape == (ROWS, D)

@@ -79,6 +79,7 @@ class Rule:
     def fused(self, inputs: Inputs, tokens: Tokens) -> Losses:
         """The losses, with gradients that make no pass over the logits."""
         arrays, tree = jax.tree.flatten((inputs, tokens))
+        count = len(arrays)  # The rules outlive this trace, so they must not hold its arrays.
 
         def primal(arrays: Sequence[jax.Array]) -> Losses:
             return self._primal(*jax.tree.unflatten(tree, arrays))
@@ -94,7 +95,7 @@ class Rule:
                     "stats.logsumexp has no gradient. Use z_loss to train on it, or stop_gradient"
                 )
             found = [] if cotangents.values is None else self._backward(saved, cotangents.values)
-            return found + [None] * (len(arrays) - len(found))
+            return found + [None] * (count - len(found))
 
         return custom_rule.apply(primal, forward, backward, arrays, spare=len(ByInput._fields) + 2)
 
