@@ -1,62 +1,65 @@
-"""The chart of the headline cases: each peer's speed as a multiple of the fastest plain JAX."""
+"""The chart of the headline cases: each contender's speed over the fastest plain JAX in bf16."""
 
+import itertools
 import pathlib
 from collections.abc import Sequence
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks import results
-from benchmarks.results import Record
+from benchmarks import figures
+from benchmarks.figures import Race
 
-_LEVELS = {"step": "Training step", "layer": "Layer", "loss": "Loss head"}
-_PEERS = {
-    "torch": ("torch.compile", "#e69f00"),
-    "liger": ("Liger Kernel", "#cc79a7"),
-    "coda": ("coda-jax", "#0072b2"),
-    "bare": ("bare GEMMs (the ceiling)", "#bbbbbb"),
+_LEVELS = {"step": "Training step", "lora": "LoRA step", "layer": "Layer", "loss": "Loss head"}
+_COLOURS = {  # By whether it is ours, and whether it is in FP8.
+    (True, False): "#56b4e9",
+    (True, True): "#0072b2",
+    (False, False): "#cccccc",
+    (False, True): "#888888",
 }
-_BAR = 0.21
+_TITLE_ROWS, _ROW_INCHES = 2, 0.21
 
 
-def _speed_ups(record: Record) -> dict[str, float]:
-    """Ours is the candidate with default options. A peer gets its best."""
-    candidates = record["candidates"].items()
-    kept = {name: each for name, each in candidates if each["peer"] != "coda" or name == "coda"}
-    plain = results.fastest(record, "jax", "jax-triton")
-    times = {peer: results.fastest({"candidates": kept}, peer) for peer in _PEERS}
-    return {peer: plain / ms for peer, ms in times.items() if plain and ms}
+def _bars(race: Race) -> dict[str, figures.Figure]:
+    found = {label: figure for label in race.entries() if (figure := race.speed_up(label))}
+    return dict(sorted(found.items(), key=lambda pair: pair[1].median))
 
 
-def save(records: Sequence[Record], path: pathlib.Path) -> None:
+def _draw(axes: Axes, race: Race, right: float) -> None:
+    entries, bars = race.entries(), _bars(race)
+    for row, (label, figure) in enumerate(bars.items()):
+        colour = _COLOURS[entries[label]["peer"] == "coda", "precision" in entries[label]]
+        axes.barh(row, figure.median, 0.75, color=colour)
+        if figure.low < figure.high:
+            axes.hlines(row, figure.low, figure.high, color="black", linewidth=1)
+        end = max(figure.high, 1) + 0.015 * right
+        axes.text(end, row, f"{figure.median:.2f}", va="center", fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.5)
+    axes.set_yticks(range(len(bars)), list(bars), fontsize=8)
+    axes.set(xlim=(0, right), ylim=(-0.6, len(bars) - 0.4), xticks=[])
+    axes.set_title(f"{_LEVELS[race.level]}: {race.name}", fontsize=9, loc="left")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+
+
+def save(races: Sequence[Race], path: pathlib.Path) -> None:
     """Writes the chart in the format that the suffix of `path` names."""
-    shown = [
-        record
-        for level in _LEVELS
-        for record in records
-        if record["level"] == level and record["name"] != "without gradients" and _speed_ups(record)
-    ]
+    shown = [race for level in _LEVELS for race in races if race.level == level and _bars(race)]
     if not shown:
         raise ValueError(f"a chart needs a timed case of one of {list(_LEVELS)}")
-    figure = Figure(figsize=(max(7, 1.6 * len(shown)), 3.4), layout="constrained")
-    axes = figure.subplots()
-    legend = {"fastest plain JAX": axes.axhline(1, color="black", linewidth=0.8, zorder=0)}
-    for index, record in enumerate(shown):
-        speed_ups = _speed_ups(record)
-        for slot, (peer, speed_up) in enumerate(speed_ups.items()):
-            label, colour = _PEERS[peer]
-            position = index + (slot - (len(speed_ups) - 1) / 2) * _BAR
-            bars = axes.bar(position, speed_up, 0.92 * _BAR, color=colour)
-            backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.3}
-            axes.bar_label(bars, fmt="%.2f", fontsize=7.5, padding=2, bbox=backing)
-            legend[label] = bars  # type: ignore[assignment]
+    right = 1.12 * max(figure.high for race in shown for figure in _bars(race).values())
 
-    labels = [f"{_LEVELS[record['level']]}\n{record['name']}" for record in shown]
-    axes.set_xticks(range(len(shown)), labels, fontsize=8.5)
-    axes.set_ylabel("Speed over plain JAX")
-    axes.set_title(", ".join(sorted({record["card"] for record in shown})), fontsize=10)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.margins(y=0.1)
-    figure.legend(
-        legend.values(), legend, loc="outside lower center", ncols=5, fontsize=8.5, frameon=False
-    )
-    figure.savefig(path, dpi=150, bbox_inches="tight")
+    # Two columns, as near to one height as the order allows.
+    ends = list(itertools.accumulate(len(_bars(race)) + _TITLE_ROWS for race in shown))
+    height, cut = min((max(end, ends[-1] - end), i) for i, end in enumerate(ends, 1))
+    columns = list(filter(None, (shown[:cut], shown[cut:])))
+    figure = Figure(figsize=(4.8 * len(columns), 0.5 + _ROW_INCHES * height), layout="constrained")
+    for column, cell in zip(columns, figure.add_gridspec(1, len(columns)), strict=True):
+        rows = [len(_bars(race)) for race in column]
+        spare = height - sum(rows) - _TITLE_ROWS * len(rows)
+        grid = cell.subgridspec(len(rows) + 1, 1, height_ratios=[*rows, spare + 1e-3])
+        for index, race in enumerate(column):
+            _draw(figure.add_subplot(grid[index]), race, right)
+    cards = ", ".join(sorted({race.card for race in shown}))
+    figure.suptitle(f"Speed over the fastest plain JAX in bf16, on {cards}", fontsize=10)
+    figure.savefig(path, dpi=150)

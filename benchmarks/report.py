@@ -1,10 +1,11 @@
 """Prints result files as Markdown, and draws their chart."""
 
 import argparse
+import math
 import pathlib
 from collections.abc import Iterator, Sequence
 
-from benchmarks import results, tables
+from benchmarks import figures, results, tables
 from benchmarks.results import Record
 from benchmarks.settings import LEVELS
 
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
     add = parser.add_argument
     add("files", nargs="+", type=pathlib.Path, help="a later file's case replaces an earlier one's")
-    add("--chart", type=pathlib.Path, help="an .svg or .png file to write; needs matplotlib")
+    add("--chart", type=pathlib.Path, help="an .svg or .png file, of the medians of all files")
     add("--curves", type=pathlib.Path, help="likewise, for the convergence runs")
     add("--kernels", action="store_true", help="list every kernel of each profiled candidate")
     args = parser.parse_args(argv)
@@ -57,7 +58,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.chart:
             from benchmarks import chart
 
-            chart.save(records, args.chart)
+            races = figures.races((record for _, record in cases), most_drift=math.inf)
+            chart.save(list(races), args.chart)
         if args.curves:
             from benchmarks import curves
 

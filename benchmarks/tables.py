@@ -61,7 +61,7 @@ def candidates(record: Record) -> Table:
                 "Note": _note(entry),
             }
         )
-    return _table(rows)
+    return from_rows(rows)
 
 
 def _losses(record: Record) -> Table:
@@ -80,7 +80,7 @@ def _losses(record: Record) -> Table:
                 "Note": _note(entry),
             }
         )
-    return _table(rows)
+    return from_rows(rows)
 
 
 def _note(entry: Entry) -> str:
@@ -108,15 +108,20 @@ def overview(records: Sequence[Record]) -> Table:
                 "Largest spread": _number(spread, ".1%"),
             }
         )
-    return _table(rows)
+    return from_rows(rows)
+
+
+def time_by_kind(breakdown: list[dict[str, Any]]) -> dict[str, float]:
+    totals: dict[str, float] = collections.defaultdict(float)
+    for row in breakdown:
+        totals[row["group"]] += row["ms"]
+    return dict(totals)
 
 
 def groups(record: Record) -> Table:
     """Each profiled candidate's milliseconds in each kind of kernel."""
-    totals: dict[str, dict[str, float]] = {}
-    for name, entry in record["candidates"].items():
-        for row in entry.get("breakdown", ()):
-            totals.setdefault(name, collections.defaultdict(float))[row["group"]] += row["ms"]
+    profiled = [pair for pair in record["candidates"].items() if "breakdown" in pair[1]]
+    totals = {name: time_by_kind(entry["breakdown"]) for name, entry in profiled}
     kinds = dict.fromkeys(kind for times in totals.values() for kind in times)
     rows = [[kind, *(_number(each.get(kind), ".2f") for each in totals.values())] for kind in kinds]
     total = ["total", *(f"{sum(times.values()):.2f}" for times in totals.values())]
@@ -142,10 +147,11 @@ def markdown(table: Table) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in cells)
 
 
-def _table(rows: list[dict[str, str]]) -> Table:
+def from_rows(rows: list[dict[str, str]]) -> Table:
     """A column that would be empty is left out."""
-    columns = [column for column in rows[0] if any(row[column] for row in rows)]
-    return [columns, *([row[column] for column in columns] for row in rows)]
+    named = dict.fromkeys(column for row in rows for column in row)
+    columns = [column for column in named if any(row.get(column) for row in rows)]
+    return [columns, *([row.get(column, "") for column in columns] for row in rows)]
 
 
 def _number(value: float | None, spec: str) -> str:

@@ -1,0 +1,133 @@
+"""The figures that are published: ratios within one run, and their median over machines.
+
+A candidate that was wrong has no part in them, and neither has a ratio whose times drifted.
+"""
+
+import collections
+import dataclasses
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from benchmarks import results
+from benchmarks.results import Entry, Record
+
+PLAIN = "Plain JAX"
+
+_OURS = {
+    "coda": "coda-jax",
+    "coda lean": "coda-jax, lean",
+    "coda chunked": "coda-jax, in chunks",
+    "coda frozen": "coda-jax, with no adapter",
+    "coda with none ignored": "coda-jax, with no row ignored",
+    "coda fp8": "coda-jax, FP8",
+    "coda fp8 head": "coda-jax, FP8 with the head",
+    "coda fuse": "Plain JAX under fuse",
+    "coda fuse fp8": "Plain JAX under fuse, FP8",
+}
+_PEERS = {
+    "jax": PLAIN,
+    "jax-triton": PLAIN,
+    "jax-fp8": "Plain JAX, FP8",
+    "torch": "torch.compile",
+    "torch-fp8": "torch.compile, torchao FP8",
+    "liger": "Liger Kernel",
+    "bare": "Bare GEMMs",
+}
+
+
+class Figure(NamedTuple):
+    median: float
+    low: float
+    high: float
+    machines: int
+
+    def text(self, spec: str) -> str:
+        median, low, high = (format(value, spec) for value in self[:3])
+        return median if low == high else f"{median} ({low}–{high})"
+
+
+type Run = dict[str, Entry]
+"""The contenders of one run by label: each of our variants, and each peer's fastest."""
+
+
+def label_of(name: str, entry: Entry) -> str | None:
+    """What the pages call a candidate, or None if they leave it out."""
+    return _OURS.get(name) if entry["peer"] == "coda" else _PEERS[entry["peer"]]
+
+
+def _contenders(record: Record) -> Run:
+    found: Run = {}
+    for name, entry in record["candidates"].items():
+        if entry["status"] == "ok" and "ms" in entry and (label := label_of(name, entry)):
+            found[label] = min(found.get(label, entry), entry, key=lambda each: each["ms"])
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Race:
+    """All the runs of one case on one kind of card. Times that drifted more are left out."""
+
+    records: Sequence[Record]
+    most_drift: float
+
+    @property
+    def level(self) -> str:
+        return self.records[0]["level"]
+
+    @property
+    def name(self) -> str:
+        return self.records[0]["name"]
+
+    @property
+    def card(self) -> str:
+        return self.records[0]["card"]
+
+    def entries(self) -> Run:
+        """Each contender that has a steady time, with its latest entry. Ours come first."""
+        pairs = [pair for record in self.records for pair in _contenders(record).items()]
+        found = {label: entry for label, entry in pairs if self._is_steady(entry)}
+        order = (*_OURS.values(), *_PEERS.values())
+        return {label: found[label] for label in order if label in found}
+
+    def ms(self, label: str) -> Figure | None:
+        return self._over_machines(lambda entry: entry["ms"], label)
+
+    def speed_up(self, label: str, over: str = PLAIN) -> Figure | None:
+        return self._over_machines(lambda entry, other: other["ms"] / entry["ms"], label, over)
+
+    def best_peer(self, label: str) -> tuple[str, Figure] | None:
+        """The peer that `label` gains least on, and that gain. FP8 is a peer only to FP8."""
+        entries = self.entries()
+        precisions = (None, entries[label].get("precision"))
+        gains = {
+            peer: gain
+            for peer, entry in entries.items()
+            if entry["peer"] not in ("coda", "bare") and entry.get("precision") in precisions
+            if (gain := self.speed_up(label, peer))
+        }
+        return min(gains.items(), key=lambda pair: pair[1].median, default=None)
+
+    def _is_steady(self, entry: Entry) -> bool:
+        return results.drift_of(entry["samples_ms"]) <= self.most_drift
+
+    def _over_machines(self, value: Callable[..., float], *labels: str) -> Figure | None:
+        """`value` of these contenders' entries. A machine counts once, however many its runs."""
+        by_machine = collections.defaultdict(list)
+        for record in self.records:
+            run = _contenders(record)
+            if all(label in run and self._is_steady(run[label]) for label in labels):
+                by_machine[record.get("machine")].append(value(*(run[each] for each in labels)))
+        values = [statistics.median(each) for each in by_machine.values()]
+        if not values:
+            return None
+        return Figure(statistics.median(values), min(values), max(values), len(values))
+
+
+def races(records: Iterable[Record], most_drift: float = results.MOST_DRIFT) -> Iterator[Race]:
+    """The records of each card and case, oldest first."""
+    groups = collections.defaultdict(list)
+    for record in records:
+        groups[record["card"], record["level"], record["name"]].append(record)
+    for group in groups.values():
+        yield Race(sorted(group, key=lambda record: record["date"]), most_drift)
