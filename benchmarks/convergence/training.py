@@ -19,7 +19,11 @@ from benchmarks.steps import State
 from coda_jax.models import Llama, LlamaConfig
 
 BASELINE = "bf16"
-VARIANTS: dict[str, dict[str, Any]] = {BASELINE: {}, "fp8": {"precision": "fp8"}}
+VARIANTS: dict[str, dict[str, Any]] = {
+    BASELINE: {},
+    "fp8": {"precision": "fp8"},
+    "fp8 head": {"precision": "fp8", "head_precision": "fp8"},
+}
 
 # Clipped AdamW but for its rate. That is an argument, so that one program serves every schedule.
 _DIRECTION = optax.chain(

@@ -69,6 +69,7 @@ def _case(model: str, settings: Settings) -> Case:
         candidate("coda", "lean", llama(sizes.chunk, recompute_swiglu=True), **separate),
         candidate("coda", "fuse", fused(), **joined),
         candidate("coda", "fp8", llama(**in_fp8), **in_fp8, **separate),
+        candidate("coda", "fp8 head", llama(head_precision="fp8", **in_fp8), **in_fp8, **separate),
         candidate("coda", "fuse fp8", fused(**in_fp8), **in_fp8, **joined),
         *plain_jax(steps.train_step(plain), **joined),
         # XLA's autotuner times short bursts, and its picks can lose under sustained load.
