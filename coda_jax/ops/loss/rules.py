@@ -219,8 +219,11 @@ class Rule:
 
         def part(rows: slice, x: jax.Array) -> tuple[Losses, Gradients]:
             r = None if tokens.r is None else tokens.r[rows]
-            chosen = tokens._replace(labels=tokens.labels[rows], r=r)
-            return self._at_once(inputs._replace(x=x[rows]), chosen, cotangent[rows], wanted)
+            # XLA would wrap a kernel that reads a slice in a fusion, under another name.
+            labels = lax.optimization_barrier(tokens.labels[rows])
+            x = lax.optimization_barrier(x[rows]) if r is None else x[rows]
+            chosen = tokens._replace(labels=labels, r=r)
+            return self._at_once(inputs._replace(x=x), chosen, cotangent[rows], wanted)
 
         middle = chunks.round_up(len(cotangent) // 2, chunks.ROW_MULTIPLE)
         (early, a), x = lax.optimization_barrier((part(slice(middle), inputs.x), inputs.x))
