@@ -5,7 +5,6 @@ user's program as it lies over a GEMM's result, however it was reshaped.
 """
 
 import functools
-import typing
 import warnings
 from collections.abc import Callable, Iterable
 
@@ -53,8 +52,7 @@ def fuse[**P, R](
     if not callable(f):
         raise TypeError(f"fuse takes a function, got {type(f).__name__}")
     implementations.check(implementation, jnp.bfloat16)
-    if precision not in (precisions := (*typing.get_args(Precision), None)):
-        raise ValueError(f"precision must be one of {precisions}, got {precision!r}")
+    implementations.check_precision(precision, implementation)
     names = (
         [exempt] if isinstance(exempt, str) or not isinstance(exempt, Iterable) else list(exempt)
     )
@@ -71,6 +69,8 @@ def fuse[**P, R](
                 f"have {sorted(job.names)}",
                 stacklevel=2,
             )
+        if job.remarks and not any(remark.fused for remark in job.remarks):
+            warnings.warn(f"coda.fuse fused nothing. {notes.note(job.remarks[0])}", stacklevel=2)
         if rewrite.changes_anything:
             constants = rewrite.constants
             results = rewrite.block(constants)(*call.arrays, *(value.data for value in constants))

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from coda_jax.fuse import calls, layouts, loss, lowering, softmax, terms
+from coda_jax.fuse import calls, layouts, loss, loss_calls, lowering, softmax, terms
 from coda_jax.fuse.calls import Linear, Read, Vector
-from coda_jax.fuse.flat import Equation, Flat, Value
+from coda_jax.fuse.flat import FLOATS, Equation, Flat, Value
 from coda_jax.fuse.index import Index, Shape, along, count, merged
 from coda_jax.fuse.lowering import Draft
 from coda_jax.fuse.norms import Input, Monomial
@@ -31,8 +31,10 @@ def stage_kind(draft: Draft) -> str:
         return "swiglu" if "logistic" in ops else "glu"
     if draft.group:
         return "rope" if "join" in ops else "head_norm"
-    if any(operand.kind == "tile" for operand in draft.operands):
+    if draft.adds_residual:
         return "residual"
+    if any(one.kind == "tile" and one.pieces[0].value.dtype in FLOATS for one in draft.operands):
+        return "glu"
     return "linear" if ops <= {"leaf", "constant", "add", "mul", "div"} else "activation"
 
 
@@ -85,6 +87,8 @@ class Assembly:
             draft.group,
             result.dtype,
             result.aval if stored is result else None,
+            draft.adds_residual,
+            any(self._stays_float32(one) for one, _ in draft.accumulators),
             self._implementation,
             precision,
         )
@@ -94,35 +98,61 @@ class Assembly:
         at, vocabulary = found.projection.equation, count(found.logits.place.lanes)
         inputs = [self._x(found.input, found.projection, least_rank=1)]
         rows = inputs[0].shape[:-1]
-        logits = calls.Logits(
+        mask = None
+        if found.logits.mask:
+            which, keeps, fill = found.logits.mask
+            mask = (
+                self._columns(which, vocabulary, inputs),
+                keeps,
+                self._columns(fill, vocabulary, inputs),
+            )
+        logits = loss_calls.Logits(
             self._linear(found.input, [found.weight], inputs),
-            found.logits.scale,
+            self._vector(found.logits.scale, vocabulary, inputs),
             tuple(self._vector(bias, vocabulary, inputs) for bias in found.logits.biases),
             found.logits.cap,
+            mask,
             self._read(found.labels, rows, inputs),
             vocabulary,
         )
-        given = (Symbol.NLL, Symbol.BEST, Symbol.PICKED, Symbol.TOTAL)
+        given = (Symbol.NLL, Symbol.BEST, Symbol.PICKED, Symbol.TOTAL, Symbol.LOGSUMEXP)
         values = {symbol: _fresh(rows, np.float32) for symbol in given}
-        best = any(Symbol.BEST in softmax.atoms(f.polynomial) for f in found.formulas.values())
-        head = calls.Head(logits, best, self._implementation)
-        self.add(head, inputs, [values[Symbol.NLL], values[Symbol.BEST]][: 1 + best], at)
+        used = set().union(*map(softmax.atoms, (one.polynomial for one in found.formulas.values())))
+        has_stats, measured = (
+            Symbol.BEST in used or Symbol.LOGSUMEXP in used,
+            _fresh(rows, np.float32),
+        )
+        results = [values[Symbol.NLL], *([measured, values[Symbol.BEST]] if has_stats else [])]
+        self.add(loss_calls.Head(logits, has_stats, self._implementation), inputs, results, at)
         for symbol in (Symbol.PICKED, Symbol.TOTAL):
-            self.add(calls.OneLogit(logits, symbol is Symbol.TOTAL), inputs, [values[symbol]], at)
+            op: Op = loss_calls.OneLogit(logits, symbol is Symbol.TOTAL)
+            self.add(op, inputs, [values[symbol]], at)
+        parts = [measured, values[Symbol.NLL], values[Symbol.PICKED]]
+        self.add(loss_calls.LogSumExp(), parts, [values[Symbol.LOGSUMEXP]], at)
 
-        logsumexp = softmax.add(softmax.atom(Symbol.NLL), softmax.atom(Symbol.PICKED))
         for value, formula in found.formulas.items():
-            polynomial = softmax.substitute(formula.polynomial, Symbol.LOGSUMEXP, logsumexp)
+            polynomial = formula.polynomial
             atoms = softmax.atoms(polynomial)
             symbols = tuple(symbol for symbol in given if symbol in atoms)
             inputs = [values[symbol] for symbol in symbols]
             others = sorted((one for one in atoms if isinstance(one, Term)), key=_order)
             reads = {term: self._read(term, formula.shape, inputs) for term in others}
             labels = self._read(found.labels, formula.shape, inputs)
-            numbered = loss.numbered(polynomial, reads)
-            op = loss.Combine(numbered, symbols, labels, vocabulary, formula.axes, value.aval)
+            numbered = loss_calls.numbered(polynomial, reads)
+            op = loss_calls.Combine(numbered, symbols, labels, vocabulary, formula.axes, value.aval)
             assert value.maker is not None
             self.add(op, inputs, [value], value.maker)
+
+    def _stays_float32(self, projection: Projection) -> bool:
+        """Whether the user took a 16-bit product in float32, and did not round it at once."""
+        values = [projection.result] if projection.result.dtype != projection.x.dtype else []
+        while values:
+            for reader in self._flat.readers.get(values.pop(), ()):
+                if terms.is_exact(reader) or reader.name in layouts.MARKS:
+                    values += reader.outputs
+                elif not terms.is_cast(reader):
+                    return True
+        return False
 
     def _as_stored(self, term: Term) -> Term:
         """`term` in the array that a stage stored, if it is a view of that which undoes itself."""
@@ -169,13 +199,23 @@ class Assembly:
             term = Term(value, Index(offset, major, minor))
             reads.append(self._read(term, (count(major), count(minor)), inputs))
         gain, *shifts = (self._vector(one, depth, inputs) for one in (found.gain, *found.shifts))
-        return Linear(tuple(reads), transposed, found.eps, gain, tuple(shifts))
+        scale, rows = None, inputs[0].shape[:-1]
+        if found.scale:
+            leaves = (
+                self._read(one, rows, inputs) if isinstance(one, Term) else one
+                for one in found.scale.leaves
+            )
+            scale = calls.RowScale(found.scale.code, tuple(leaves), found.scale.powers)
+        return Linear(tuple(reads), transposed, found.eps, gain, tuple(shifts), scale)
+
+    def _columns(self, term: Term, size: int, inputs: list[Value]) -> Read:
+        """A term that is the same in all rows, as a vector."""
+        value, at = term
+        term = Term(value, Index(at.offset, (), (), at.lanes or merged([(size, 0)])))
+        return self._read(term, (size,), inputs)
 
     def _vector(self, found: Monomial, size: int, inputs: list[Value]) -> Vector:
-        powers = []
-        for (value, at), power in found.powers:
-            term = Term(value, Index(at.offset, (), (), at.lanes or merged([(size, 0)])))
-            powers.append((self._read(term, (size,), inputs), power))
+        powers = ((self._columns(term, size, inputs), power) for term, power in found.powers)
         return Vector(size, found.coefficient, tuple(powers))
 
     def _operand(
@@ -184,10 +224,12 @@ class Assembly:
         kind, groups, width = operand.kind, count(draft.place.groups), draft.group or 1
         leading = () if kind in ("scalar", "per_column") else rows
         if kind in ("scalar", "per_row"):
-            return calls.Operand(kind, (self._read(*operand.pieces, leading, inputs),), 1, leading)
+            return calls.Operand(
+                kind, (self._read(operand.pieces[0], leading, inputs),), 1, leading
+            )
         shape = (*leading, width if kind == "repeated" else groups * width)
         if count(operand.pieces[0].place.lanes) == width:
-            return calls.Operand(kind, (self._read(*operand.pieces, shape, inputs),), 1, shape)
+            return calls.Operand(kind, (self._read(operand.pieces[0], shape, inputs),), 1, shape)
         heads = leading if kind == "repeated" else (*leading, groups)
         reads = (
             self._read(one, (*heads, count(one.place.lanes)), inputs) for one in operand.pieces

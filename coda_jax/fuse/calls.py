@@ -1,12 +1,15 @@
-"""The ops that call the library: a stage with its epilogue, and the loss head."""
+"""The op that calls `gemm`, and the recipes for its arguments."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 
 from coda_jax import operands
 from coda_jax.fuse.epilogue import Code
@@ -14,10 +17,10 @@ from coda_jax.fuse.lowering import OperandKind, Slot
 from coda_jax.fuse.steps import Op, plain, typed_like
 from coda_jax.fuse.views import View
 from coda_jax.gemm import gemm
+from coda_jax.ir.primitives import node_dtype
 from coda_jax.ops import RMSNorm
-from coda_jax.ops.loss import linear_cross_entropy
 from coda_jax.runtime.implementation import Implementation, Precision
-from coda_jax.runtime.sharding import over_rows, whole
+from coda_jax.runtime.sharding import whole
 
 type Args = Sequence[Any]
 
@@ -50,11 +53,32 @@ class Vector(NamedTuple):
         return result
 
 
+class RowScale(NamedTuple):
+    """A `norms.RowScale` over a step's inputs. A pair `(a, b)` is `a * mean_square + b`."""
+
+    code: Code
+    leaves: tuple[Read | tuple[float, float], ...]
+    powers: tuple[float, ...]
+
+    def __call__(self, args: Args, eps: float) -> jax.Array:
+        """What is left of it after an RMSNorm with `eps`."""
+        mean_square = args[0].mean_square
+
+        def leaf(one: Read | tuple[float, float]) -> jax.Array:
+            if not isinstance(one, Read):
+                return one[0] * mean_square + one[1]
+            x = one(args)
+            return x.astype(node_dtype(x.dtype))
+
+        pairs = zip(self.code(*map(leaf, self.leaves)), self.powers, strict=True)
+        return math.prod((x**power for x, power in pairs), start=jnp.sqrt(mean_square + eps))
+
+
 @dataclasses.dataclass(frozen=True)
 class Linear:
     """`(rmsnorm(x) * gain + sum(shifts)) @ w` for each weight, or with no `eps`, `x @ w`.
 
-    `x` is the step's first input.
+    `x` is the step's first input. With a `scale`, that stands in place of the norm's own.
     """
 
     weights: tuple[Read, ...]
@@ -62,6 +86,7 @@ class Linear:
     eps: float | None
     gain: Vector
     shifts: tuple[Vector, ...]
+    scale: RowScale | None
 
     def x(self, args: Args) -> Any:
         return plain(args[0]) if self.eps is None else args[0]
@@ -112,24 +137,24 @@ class Stage(Op):
     slots: tuple[Slot, ...]
     operands: tuple[Operand, ...]
     group: int | None
-    dtype: Any
-    aval: Any
+    dtype: np.dtype
+    aval: ShapedArray | None
+    adds_residual: bool
+    saves_float32: bool
     implementation: Implementation | None
     precision: Precision | None
-
-    @property
-    def adds_residual(self) -> bool:
-        return any(operand.kind == "tile" for operand in self.operands)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         linear, ways = self.linear, len(self.linear.weights)
         weights = [linear.weight(way, args) for way in range(ways)]
         biases = [sum(linear.biases(w, args)) for w in weights] if linear.shifts else []
+        scales = [linear.scale(args, linear.eps)] if linear.scale and linear.eps else []
 
         def epilogue(*given: jax.Array) -> jax.Array:
-            values = list(given[: len(given) - len(biases)])
-            for way, bias in enumerate(given[len(values) :]):
-                values[way] += bias
+            values = list(given[: ways + len(self.operands)])
+            for way in range(ways):
+                values[way] = values[way] * given[-1] if scales else values[way]
+                values[way] = values[way] + given[len(values) + way] if biases else values[way]
             leaves = [
                 values[at] if lanes is None else lax.slice_in_dim(values[at], *lanes, axis=1)
                 for at, lanes in self.slots
@@ -142,93 +167,14 @@ class Stage(Op):
             epilogue,
             *(operand(args) for operand in self.operands),
             *map(operands.per_column, biases),
+            *map(operands.per_row, scales),
             norm=linear.norm(args),
             group=self.group,
             out_dtype=self.dtype,
+            save_dtype=jnp.float32 if self.saves_float32 else None,
             transposed=linear.transposed,
             implementation=self.implementation,
             precision=self.precision,
             name=self.name,
         )
         return [y if self.aval is None else typed_like(y, self.aval)]
-
-
-@dataclasses.dataclass(frozen=True)
-class Logits:
-    """`cap * tanh((scale * linear + sum(biases)) / cap)`, or with no `cap`, what is inside."""
-
-    linear: Linear
-    scale: float
-    biases: tuple[Vector, ...]
-    cap: float | None
-    labels: Read
-    vocabulary: int
-
-    def weight_and_bias(self, args: Args) -> tuple[jax.Array, jax.Array | None]:
-        w = self.linear.weight(0, args)
-        w = w if self.scale == 1 else w.astype(jnp.float32) * self.scale
-        biases = [bias(args) for bias in self.biases] + self.linear.biases(w, args)
-        return w, sum(biases[1:], biases[0]) if biases else None
-
-    def clipped_labels(self, args: Args) -> jax.Array:
-        return jnp.clip(self.labels(args).astype(jnp.int32), 0, self.vocabulary - 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Head(Op):
-    """Each row's negative log-likelihood, and with `finds_best`, its best column."""
-
-    logits: Logits
-    finds_best: bool
-    implementation: Implementation | None
-
-    @property
-    def stands_alone(self) -> bool:
-        return True
-
-    def __call__(self, *args: Any) -> Sequence[Any]:
-        linear, (w, bias) = self.logits.linear, self.logits.weight_and_bias(args)
-        result = linear_cross_entropy(
-            linear.x(args),
-            w,
-            self.logits.clipped_labels(args),
-            norm=linear.norm(args),
-            reduction="none",
-            bias=bias,
-            soft_cap=self.logits.cap,
-            return_stats=self.finds_best,
-            transposed=linear.transposed,
-            implementation=self.implementation,
-        )
-        return [result[0], result[1].best] if self.finds_best else [result]
-
-
-@dataclasses.dataclass(frozen=True)
-class OneLogit(Op):
-    """Each row's logit of its label, or with `summed`, the sum of its logits. It takes no GEMM."""
-
-    logits: Logits
-    summed: bool
-
-    def __call__(self, *args: Any) -> Sequence[Any]:
-        logits, norm = self.logits, self.logits.linear.norm(args)
-        axis = 0 if logits.linear.transposed else 1
-
-        def compute(x: jax.Array, labels: jax.Array, w: jax.Array, bias: Any, norm: Any) -> Any:
-            def column(array: jax.Array, axis: int) -> jax.Array:
-                if self.summed:
-                    return lax.broadcast(array.sum(axis, dtype=jnp.float32), labels.shape)
-                return jnp.moveaxis(array, axis, 0)[labels].astype(jnp.float32)
-
-            x = x.astype(jnp.float32) if norm is None else _normalised(x, norm)
-            z = (x * column(w, axis)).sum(-1) + (0 if bias is None else column(bias, 0))
-            return z if logits.cap is None else logits.cap * jnp.tanh(z / logits.cap)
-
-        rows = plain(args[0]), logits.clipped_labels(args)
-        return [over_rows(compute, rows, (*logits.weight_and_bias(args), norm))]
-
-
-def _normalised(x: jax.Array, norm: RMSNorm) -> jax.Array:
-    x = x.astype(jnp.float32)
-    r = lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + norm.eps)
-    return x * r * lax.broadcast(norm.weight, x.shape[:-1])

@@ -12,14 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
-from coda_jax.fuse import terms
-from coda_jax.fuse.flat import DTYPES, Equation, flatten
+from coda_jax.fuse import layouts, terms
+from coda_jax.fuse.flat import DTYPES, RULED, Equation, flatten
 from coda_jax.fuse.identity import bind
-from coda_jax.fuse.index import Index, UnprovenError, along
+from coda_jax.fuse.index import Index, UnprovenError, along, count, varies
 from coda_jax.fuse.terms import Join, Map, Same, Sum, Term
 from coda_jax.ir.elementwise import OPS
 from coda_jax.ir.primitives import node_dtype
+
+_NOT_ELEMENTWISE = "it or its rule is not elementwise, and the rule is kept"
 
 
 class Instruction(NamedTuple):
@@ -79,6 +82,13 @@ class Builder:
             self._built[term] = self._instruction(term)
         return self._built[term]
 
+    def _spread(self, arg: Term, result: Term) -> Term:
+        """A leaf with one number for each group is read once for each lane of `result`."""
+        at, width = arg.place, count(result.place.lanes)
+        if width > 1 and varies(at.groups) and not at.lanes and self._is_leaf(arg):
+            return Term(arg.value, at._replace(lanes=((width, 0),)))
+        return arg
+
     def _instruction(self, term: Term) -> int:
         value, equation = term.value, term.value.maker
         if value.dtype not in DTYPES:
@@ -98,9 +108,10 @@ class Builder:
             case Sum((summed,), width):
                 return self._add("sum", [self._build(summed)], width)
             case Map(name, args):
-                if name == "custom_jvp_call":
-                    args = tuple(arg for arg in args if arg.value.number is None)
-                return self._add(name, [self._build(arg) for arg in args], *_params(equation))
+                if name in RULED:
+                    name, args = "rule", tuple(arg for arg in args if arg.value.number is None)
+                built = [self._build(self._spread(arg, term)) for arg in args]
+                return self._add(name, built, *_params(equation))
         raise UnprovenError("it is a matrix product")
 
 
@@ -112,7 +123,7 @@ def _params(equation: Equation) -> tuple[Any, ...]:
             return (params["y"],)
         case "convert_element_type":
             return (node_dtype(result.dtype),)
-        case "custom_jvp_call":
+        case "custom_jvp_call" | "custom_vjp_call":
             return (_rule(equation),)
         case "select_n" if equation.inputs[0].dtype != bool or len(equation.inputs) != 3:
             raise UnprovenError("it selects among more than two values")
@@ -124,49 +135,86 @@ def _params(equation: Equation) -> tuple[Any, ...]:
 
 
 class Rule(NamedTuple):
-    """A `custom_jvp`. `jvp` takes the arguments and their tangents, and gives both results."""
+    """A user's derivative rule. `jvp` takes the arguments and then their tangents."""
 
     function: Code
     jvp: Code
 
 
 def _rule(equation: Equation) -> Rule:
-    """The user's `custom_jvp`, if both it and its rule are elementwise."""
+    """The user's `custom_jvp` or `custom_vjp`, if both it and its rule are elementwise.
+
+    An elementwise pullback that is linear in its cotangent is its own transpose, so it is a `jvp`.
+    One that is not, such as a clip, depends on where cotangents are summed, and is left alone.
+    """
     free = [value for value in equation.inputs if value.number is None]
     shape = equation.outputs[0].shape
     if len(equation.outputs) > 1 or any(node_dtype(value.dtype) != np.float32 for value in free):
-        raise UnprovenError("a `custom_jvp` has several results, or takes integers")
+        raise UnprovenError("it has several results, or takes integers")
     if equation.params["symbolic_zeros"] and len(free) > 1:
-        raise UnprovenError("a `custom_jvp` depends on which arguments are differentiated")
+        raise UnprovenError("its rule depends on which arguments are differentiated")
 
     def function(*args: jax.Array) -> jax.Array:
         rest = iter(args)
         full = [
-            next(rest) if x.number is None else jnp.full(x.shape, x.number) for x in equation.inputs
+            next(rest) if x.number is None else jnp.full(x.shape, np.asarray(x.number))
+            for x in equation.inputs
         ]
         return bind(equation.eqn, full)[0]
 
     def jvp(*args: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jax.jvp(function, args[: len(free)], args[len(free) :])
+        primals, tangents = args[: len(free)], args[len(free) :]
+        if equation.name == "custom_jvp_call":
+            return jax.jvp(function, primals, tangents)
+        y, pullback = jax.vjp(function, *primals)
+        parts = [pullback(dx.astype(y.dtype))[i].astype(y.dtype) for i, dx in enumerate(tangents)]
+        return y, sum(parts[1:], parts[0])
 
     avals = [value.aval for value in free]
     if any(aval.shape != shape for aval in avals):
-        raise UnprovenError("a `custom_jvp` takes arguments of different shapes")
+        raise UnprovenError(_NOT_ELEMENTWISE)
     try:
         jaxprs = jax.make_jaxpr(function)(*avals), jax.make_jaxpr(jvp)(*avals, *avals)
     except Exception as error:  # The user's rule need not work until it is differentiated.
-        raise UnprovenError("the rule of a `custom_jvp` cannot be traced") from error
+        raise UnprovenError("its rule cannot be traced") from error
     place = Index(0, along(shape, range(len(shape))))
-    return Rule(*(_elementwise(jaxpr, place) for jaxpr in jaxprs))
+    rule = Rule(*(_elementwise(jaxpr, place) for jaxpr in jaxprs))
+    if equation.name == "custom_vjp_call" and not _is_linear(rule.jvp, len(free)):
+        raise UnprovenError("its rule is not linear in the gradient, and is kept as it is")
+    return rule
 
 
-def _elementwise(jaxpr: Any, place: Index) -> Code:
+def _is_linear(jvp: Code, primals: int) -> bool:
+    """Whether the second result is linear in the leaves after the first `primals`."""
+    degrees: list[int | None] = []  # None stands for zero, which has every degree.
+    for op, args, params in jvp.instructions:
+        given = [degrees[i] for i in args]
+        summed = set(given[op == "select_n" :]) - {None}
+        if op == "leaf":
+            degrees.append(int(params[0] >= primals))
+        elif op == "constant":
+            degrees.append(0 if any(params[0]) else None)
+        elif op == "mul" and None in given:
+            degrees.append(None)
+        elif not any(given):
+            degrees.append(0)
+        elif op in ("add", "add_any", "sub", "neg", "select_n"):
+            degrees.append(1 if summed == {1} and not (op == "select_n" and given[0]) else 2)
+        else:
+            is_scaled = op == "mul" or (op == "div" and not given[1])
+            degrees.append(sum(filter(None, given)) if is_scaled else 2)
+    return degrees[jvp.results[1]] in (1, None)
+
+
+def _elementwise(jaxpr: core.ClosedJaxpr, place: Index) -> Code:
     flat = flatten(jaxpr, open_rules=True)
+    if jaxpr.effects or any(e.name not in layouts.RULES for e in flat.equations):
+        raise UnprovenError(_NOT_ELEMENTWISE)
     builder = Builder(lambda _: False)
     code = builder.code(*(Term(value, place) for value in flat.outputs))
     is_local = all(leaf.place == place and leaf.value in flat.inputs for leaf in builder.leaves)
-    if jaxpr.effects or not is_local or code.ops & {"join", "sum"}:
-        raise UnprovenError("a `custom_jvp` or its rule is not elementwise")
+    if not is_local or code.ops & {"join", "sum"}:
+        raise UnprovenError(_NOT_ELEMENTWISE)
     numbers = [flat.inputs.index(leaf.value) for leaf in builder.leaves]
     renumbered = (
         step._replace(params=(numbers[step.params[0]],)) if step.op == "leaf" else step
@@ -178,12 +226,20 @@ def _elementwise(jaxpr: Any, place: Index) -> Code:
 def _play_rule(*args: Any) -> jax.Array:
     rule, arrays = args[-1], jnp.broadcast_arrays(*args[:-1])
     shape = arrays[0].shape
-    function = jax.custom_jvp(lambda *xs: jnp.broadcast_to(rule.function(*xs)[0], shape))
-    function.defjvp(lambda xs, dxs: tuple(jnp.broadcast_to(y, shape) for y in rule.jvp(*xs, *dxs)))
+
+    @jax.custom_jvp
+    def function(*xs: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(rule.function(*xs)[0], shape)
+
+    @function.defjvp
+    def _(xs: Sequence[jax.Array], dxs: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        y, dy = rule.jvp(*xs, *dxs)
+        return jnp.broadcast_to(y, shape), jnp.broadcast_to(dy, shape)
+
     return function(*arrays)
 
 
-def _spread(x: jax.Array, rows: Any, width: int) -> jax.Array:
+def _spread(x: jax.Array, rows: int, width: int) -> jax.Array:
     return jnp.broadcast_to(x, (rows, width))
 
 
@@ -197,14 +253,22 @@ def _play_sum(x: jax.Array, width: int) -> jax.Array:
     return _spread(x, x.shape[0] if x.ndim else 1, width).sum(1, keepdims=True)
 
 
+def _play_constant(data: bytes, dtype: np.dtype) -> np.generic:
+    return np.frombuffer(data, dtype)[0]
+
+
+def _play_select(which: jax.Array, no: jax.Array, yes: jax.Array) -> jax.Array:
+    return jnp.where(which, yes, no)
+
+
 _PLAY: dict[str, Callable[..., Any]] = {
     "add_any": lax.add,
     "clamp": lambda *args: lax.clamp(*jnp.broadcast_arrays(*args)),
-    "constant": lambda data, dtype: np.frombuffer(data, dtype)[0],
+    "constant": _play_constant,
     "convert_element_type": lax.convert_element_type,
-    "custom_jvp_call": _play_rule,
     "join": _play_join,
-    "select_n": lambda which, a, b: jnp.where(which, b, a),
+    "rule": _play_rule,
+    "select_n": _play_select,
     "stop_gradient": lax.stop_gradient,
     "sum": _play_sum,
 }

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,10 +13,14 @@ from jax.extend import core, source_info_util
 
 from coda_jax.fuse.index import Shape
 from coda_jax.ir.elementwise import OPS
+from coda_jax.runtime.notes import Site
 
 FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 DTYPES = (*FLOATS, np.dtype(np.int32), np.dtype(np.bool_))  # Those that an epilogue computes in.
+_INTEGERS = frozenset(map(np.dtype, "?bBhHiIlL"))
 _KEEP_A_NUMBER = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "pvary"}
+_ON_LABELS = {*_KEEP_A_NUMBER, "select_n", "slice", "transpose"}
+RULED = frozenset({"custom_jvp_call", "custom_vjp_call"})  # These have the user's derivative.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -60,6 +64,7 @@ class Equation:
     Attributes:
       checkpoints: Those that hold it, outermost first.
       scopes: Its `jax.named_scope`s.
+      callers: The opened calls that held it, innermost first.
     """
 
     eqn: core.JaxprEqn
@@ -69,6 +74,11 @@ class Equation:
     checkpoints: tuple[Checkpoint, ...]
     scopes: source_info_util.NameStack
     position: int
+    callers: Site
+
+    @property
+    def site(self) -> Site:
+        return (self.eqn, *self.callers)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -93,15 +103,31 @@ class Flat:
 def flatten(jaxpr: core.ClosedJaxpr, open_rules: bool = False) -> Flat:
     """The equations that the results or effects of `jaxpr` need.
 
-    With `open_rules`, a `custom_jvp` is replaced by its function, and its rule is lost.
+    With `open_rules`, a `custom_jvp` or `custom_vjp` is replaced by its function alone.
     """
     equations: list[Equation] = []
+    made: dict[Hashable, list[Value]] = {}
+
+    def add(equation: Equation) -> list[Value]:
+        if (key := _integer_key(equation)) in made:
+            return made[key]
+        equation.outputs = results = [Value(var.aval, equation) for var in equation.eqn.outvars]
+        equations.append(equation)
+        args = equation.inputs
+        if args and all(arg.number is not None for arg in args) and len(results) == 1:
+            results[0].number = _fold(equation)
+        for checkpoint in equation.checkpoints if is_product(equation) else ():
+            checkpoint.has_product = True
+        if key:
+            made[key] = results
+        return results
 
     def read(
         closed: Any,
         inputs: Sequence[Value],
         checkpoints: tuple[Checkpoint, ...],
         outer: source_info_util.NameStack,
+        callers: Site,
     ) -> list[Value]:
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         values = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -114,27 +140,55 @@ def flatten(jaxpr: core.ClosedJaxpr, open_rules: bool = False) -> Flat:
         for eqn in jaxpr.eqns:
             name, params = eqn.primitive.name, eqn.params
             args, scopes = [get(atom) for atom in eqn.invars], outer + eqn.source_info.name_stack
+            site = (eqn, *callers)
             if name == "jit" and _is_only_a_call(eqn):
-                results = read(params["jaxpr"], args, checkpoints, scopes.extend(params["name"]))
-            elif name == "custom_jvp_call" and open_rules:
-                results = read(params["call_jaxpr"], args, checkpoints, scopes)
+                inside = scopes.extend(params["name"])
+                results = read(params["jaxpr"], args, checkpoints, inside, site)
+            elif name in RULED and open_rules:
+                results = read(params["call_jaxpr"], args, checkpoints, scopes, site)
             elif eqn.primitive is core.primitives.remat_p and not params["differentiated"]:
                 inner = Checkpoint(params["policy"], bool(np.any(params["prevent_cse"])))
-                results = read(params["jaxpr"], args, (*checkpoints, inner), scopes)
+                results = read(params["jaxpr"], args, (*checkpoints, inner), scopes, site)
+            elif name in _COMPLEX_PARTS and (factors := _complex_factors(args[0])):
+                real = jax.make_jaxpr(_COMPLEX_PARTS[name])(*(x.aval for x in factors))
+                results = read(real, factors, checkpoints, scopes, site)
             else:
-                equation = Equation(eqn, name, args, [], checkpoints, scopes, len(equations))
-                equation.outputs = results = [Value(var.aval, equation) for var in eqn.outvars]
-                equations.append(equation)
-                if args and all(arg.number is not None for arg in args) and len(results) == 1:
-                    results[0].number = _fold(equation)
-                for checkpoint in checkpoints if is_product(equation) else ():
-                    checkpoint.has_product = True
+                results = add(
+                    Equation(eqn, name, args, [], checkpoints, scopes, len(equations), callers)
+                )
             values.update(zip(eqn.outvars, results, strict=True))
         return [get(atom) for atom in jaxpr.outvars]
 
     inputs = [Value(aval) for aval in jaxpr.in_avals]
-    outputs = read(jaxpr, inputs, (), source_info_util.new_name_stack())
+    outputs = read(jaxpr, inputs, (), source_info_util.new_name_stack(), ())
     return Flat(inputs, needed(equations, outputs), outputs)
+
+
+def _integer_key(equation: Equation) -> Hashable:
+    """Equal for equal work on integers, so that labels which are prepared twice are one value."""
+    eqn, args = equation.eqn, equation.inputs
+    is_plain = equation.name in OPS or equation.name in _ON_LABELS
+    if not (is_plain and args and all(x.dtype in _INTEGERS for x in args)):
+        return None
+    operands = tuple(
+        (x.aval, x.number) if x.is_literal and x.number is not None else x for x in args
+    )
+    return equation.name, operands, repr(eqn.params), eqn.ctx, equation.checkpoints
+
+
+def _complex_factors(value: Value) -> list[Value] | None:
+    """`a`, `b` and `c`, if `value` is `complex(a, b) * c`: RoPE, as some write it."""
+    if value.maker and value.maker.name == "mul":
+        for pair, other in (value.maker.inputs, value.maker.inputs[::-1]):
+            if pair.maker and pair.maker.name == "complex" and other.dtype == pair.dtype:
+                return [*pair.maker.inputs, other]
+    return None
+
+
+_COMPLEX_PARTS = {
+    "real": lambda a, b, c: a * c.real - b * c.imag,
+    "imag": lambda a, b, c: a * c.imag + b * c.real,
+}
 
 
 def needed(
@@ -203,5 +257,5 @@ def _fold(equation: Equation) -> np.generic | None:
     is_exact = dtype in FLOATS or all(x.dtype not in FLOATS for x in equation.inputs)
     if rule and dtype in DTYPES and is_exact:
         with np.errstate(all="ignore"), contextlib.suppress(TypeError):
-            return np.asarray(rule(*(x.number for x in equation.inputs))).astype(dtype)[()]
+            return np.asarray(rule(*(x.number for x in equation.inputs))).astype(dtype).ravel()[0]
     return None

@@ -1,9 +1,14 @@
 """Tells a model's head from its other projections. It may have a loss, and is never FP8."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator
 
+from jax.extend import core
+
+from coda_jax.fuse import layouts
 from coda_jax.fuse.flat import Equation, Flat, Value, is_product
 from coda_jax.fuse.products import Projection, is_look_up
+
+_BEFORE_A_SUM = {"exp", "convert_element_type", "mul", "select_n", *layouts.VIEWS, *layouts.MARKS}
 
 
 def last(flat: Flat, holders: Collection[Equation]) -> list[Equation]:
@@ -33,17 +38,25 @@ def following(value: Value, flat: Flat, through_products: bool = True) -> list[E
 
 def has_softmax(projection: Projection, flat: Flat) -> bool:
     """Whether exponentials of its result are summed before any other product."""
-    powers = [e for e in following(projection.result, flat, False) if e.name == "exp"]
-    after: Sequence[Equation] = [
-        e for p in powers for e in following(p.outputs[0], flat, False)[:3]
-    ]
-    return any(equation.name == "reduce_sum" for equation in after)
+    powers: set[Value] = set()
+    for equation in following(projection.result, flat, through_products=False):
+        names = set(_primitives(equation.eqn))
+        if "exp" in names or not powers.isdisjoint(equation.inputs):
+            if "reduce_sum" in names:
+                return True
+            powers.update(equation.outputs if names <= _BEFORE_A_SUM else ())
+    return False
+
+
+def _primitives(eqn: core.JaxprEqn) -> Iterator[str]:
+    yield eqn.primitive.name
+    for inner in core.jaxprs_in_params(eqn.params):
+        for one in inner.eqns:
+            yield from _primitives(one)
 
 
 def is_head(projection: Projection, flat: Flat, follows_others: bool) -> bool:
     """For one of the `last` projections, if it adds no residual: whether its result is logits."""
     _, columns, depth = projection.shape
     tables = {equation.inputs[0].shape[0] for equation in flat.equations if is_look_up(equation)}
-    return (
-        columns in tables or (follows_others and columns > depth) or has_softmax(projection, flat)
-    )
+    return columns in tables or (follows_others and columns > depth)

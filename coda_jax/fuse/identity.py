@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-_RULES = ("custom_jvp_call", "custom_vjp_call")
+from coda_jax.fuse.flat import RULED
+from coda_jax.ir.atoms import array_type
+
 _SMALL = 4096  # Larger constants are told apart by identity.
 
 
@@ -21,7 +23,7 @@ def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
 def key(eqn: core.JaxprEqn, differentiated: bool = True) -> Hashable:
     """Equal for two equations only if they compute the same, and have the same derivative."""
     params: Any = eqn.params
-    if eqn.primitive.name in _RULES:
+    if eqn.primitive.name in RULED:
         # Each call wraps the user's rule anew, so rules are compared by what they trace to.
         params = {"function": params["call_jaxpr"], "rule": differentiated and _derivative(eqn)}
     frozen = tuple((name, _frozen(value, differentiated)) for name, value in params.items())
@@ -85,7 +87,7 @@ def _structure(closed: Any, differentiated: bool) -> Hashable:
 
 def _derivative(eqn: core.JaxprEqn) -> Hashable:
     """The structure of a custom rule's pullback, or the equation's identity if that is unsure."""
-    avals = [atom.aval for atom in eqn.invars]
+    avals = [array_type(atom) for atom in eqn.invars]
     floats = [
         i
         for i, aval in enumerate(avals)
@@ -102,7 +104,7 @@ def _derivative(eqn: core.JaxprEqn) -> Hashable:
 
     if eqn.params["symbolic_zeros"]:
         return _Identity(eqn)
-    results = [var.aval for var in eqn.outvars if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
+    results = [y for y in map(array_type, eqn.outvars) if jnp.issubdtype(y.dtype, jnp.inexact)]
     try:
         jaxpr = jax.make_jaxpr(pullback)(avals, [aval.to_ct_aval() for aval in results])
     except Exception:  # The user's rule need not work until it is differentiated.

@@ -15,6 +15,7 @@ MAPS = frozenset(OPS) - {"rem"} | {
     "clamp",
     "convert_element_type",
     "custom_jvp_call",
+    "custom_vjp_call",
     "select_n",
     "stop_gradient",
 }
@@ -42,9 +43,10 @@ def _without(strides: Shape, axes: Shape) -> Shape:
 
 
 def _elementwise(equation: Equation, result: int, operand: int) -> Layout:
-    shape = equation.outputs[result].shape
+    shape, given = equation.outputs[result].shape, equation.inputs[operand].shape
     strides = _strides(equation, operand) or (0,) * len(shape)
-    if len(strides) != len(shape):
+    is_broadcast = all(n in (1, size) for n, size in zip(given, shape, strict=False))
+    if len(strides) != len(shape) or not (is_broadcast or equation.name == "tile"):
         raise UnprovenError(f"`{equation.name}` is not elementwise")
     return Layout(strides)
 
@@ -70,6 +72,18 @@ def _slice(equation: Equation, result: int, operand: int) -> Layout:
     steps = params["strides"] or (1,) * len(strides)
     offset = sum(int(i) * s for i, s in zip(params["start_indices"], strides, strict=True))
     return Layout(tuple(int(step) * s for step, s in zip(steps, strides, strict=True)), offset)
+
+
+def _dynamic_slice(equation: Equation, result: int, operand: int) -> Layout:
+    """Only at constant starts, which JAX clips so that the slice fits."""
+    (array, *starts), strides, offset = equation.inputs, _strides(equation), 0
+    for start, whole, size, stride in zip(
+        starts, array.shape, equation.outputs[0].shape, strides, strict=True
+    ):
+        if start.number is None:
+            raise UnprovenError("it takes elements by index")
+        offset += min(max(int(start.number), 0), whole - size) * stride
+    return Layout(strides, offset)
 
 
 def _split(equation: Equation, result: int, operand: int) -> Layout:
@@ -142,6 +156,7 @@ def _gather(equation: Equation, result: int, operand: int) -> Layout:
 VIEWS: dict[str, Rule] = {
     "broadcast_in_dim": _broadcast,
     "copy": _elementwise,
+    "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "pvary": _elementwise,
     "reshape": _reshape,

@@ -3,19 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-
-from coda_jax.fuse import softmax, terms
-from coda_jax.fuse.calls import Read
-from coda_jax.fuse.flat import FLOATS, Equation, Flat, Value
+from coda_jax.fuse import norms, softmax, terms
+from coda_jax.fuse.flat import FLOATS, Equation, Flat, Value, needed
 from coda_jax.fuse.index import Index, Shape, UnprovenError, along, count
 from coda_jax.fuse.norms import Input
 from coda_jax.fuse.products import Projection
-from coda_jax.fuse.softmax import Exp, Logits, Polynomial, Reader, Symbol
-from coda_jax.fuse.steps import Op, typed_like
+from coda_jax.fuse.softmax import Logits, Polynomial, Reader, Symbol
 from coda_jax.fuse.terms import Term
 from coda_jax.runtime.notes import line_of
 
@@ -69,19 +64,38 @@ def find(projection: Projection, after: Sequence[Equation], flat: Flat) -> Loss:
     if Symbol.LOGSUMEXP not in used:
         raise UnprovenError("no cross-entropy with integer labels could be proved")
 
+    # Only the formulas that something else reads.
+    live = set(
+        needed(
+            after,
+            flat.outputs,
+            lambda e: () if e.outputs and e.outputs[0] in formulas else e.inputs,
+        )
+    )
+    formulas = {value: _by_nll(one) for value, one in formulas.items() if value.maker in live}
+
     place = first.logits.place
-    x, weight = projection.input(place), projection.weight(projection.columns(place))
-    vectors = [term for bias in first.logits.biases for term, _ in bias.powers]
-    for term in (*x.terms, *vectors, weight, first.labels, *used):
-        if isinstance(term, Term):
-            term.view((count(term.place.digits),))
+    x = norms.read_input(projection.rows(place), projection.x.dtype, any_scale=False)
+    weight = projection.weight(projection.columns(place))
+    others = (term for term in used if isinstance(term, Term))
+    terms.check_views(*x.terms, *first.logits.vectors, weight, first.labels, *others)
     return Loss(projection, x, weight, first.logits, first.labels, formulas)
+
+
+def _by_nll(formula: Formula) -> Formula:
+    """`formula` with NLL + PICKED for LOGSUMEXP, unless a bias may leave PICKED huge in it."""
+    both = softmax.add(softmax.atom(Symbol.NLL), softmax.atom(Symbol.PICKED))
+    polynomial = softmax.substitute(formula.polynomial, Symbol.LOGSUMEXP, both)
+    has_bias = formula.logits is not None and bool(formula.logits.biases or formula.logits.mask)
+    if has_bias and Symbol.PICKED in softmax.atoms(polynomial):
+        return formula
+    return formula._replace(polynomial=polynomial)
 
 
 def _formula(equation: Equation, product: Value, downstream: set[Value]) -> Formula | None:
     """The equation's result in terms of the head's numbers, if it needs no more of the logits."""
     (value,) = equation.outputs
-    for shape, axes, term in _readings(equation):
+    for shape, axes, (term, *others) in _readings(equation):
         reader = Reader(product, downstream)
         try:
             if equation.name == "argmax":
@@ -91,7 +105,7 @@ def _formula(equation: Equation, product: Value, downstream: set[Value]) -> Form
             elif term.value is value:
                 polynomial = reader.read(term)
             else:
-                polynomial = reader.summed([term], count(term.place.lanes))
+                polynomial = reader.summed([term, *others], count(term.place.lanes))
         except UnprovenError:
             continue
         atoms = softmax.atoms(polynomial)
@@ -102,19 +116,39 @@ def _formula(equation: Equation, product: Value, downstream: set[Value]) -> Form
     return None
 
 
-def _readings(equation: Equation) -> Iterator[tuple[Shape, Shape, Term]]:
-    """The result as rows; or, for a sum over rows and columns at once, its operand."""
+def _readings(equation: Equation) -> Iterator[tuple[Shape, Shape, list[Term]]]:
+    """The result as rows; or, for a sum over rows and columns at once, the factors it sums."""
     (value,) = equation.outputs
     if value.dtype not in FLOATS and equation.name != "argmax":
         return
-    yield value.shape, (), Term(value, Index(0, along(value.shape, range(len(value.shape)))))
-    if equation.name == "reduce_sum" and len(axes := sorted(equation.params["axes"])) > 1:
-        (summed,) = equation.inputs
-        for column in (axis for axis in reversed(axes) if summed.shape[axis] > 1):
-            rows = [axis for axis in range(len(summed.shape)) if axis != column]
-            place = Index(0, along(summed.shape, rows), (), along(summed.shape, [column]))
-            rest = tuple(rows.index(axis) for axis in axes if axis != column)
-            yield tuple(summed.shape[axis] for axis in rows), rest, Term(summed, place)
+    yield value.shape, (), [Term(value, Index(0, along(value.shape, range(len(value.shape)))))]
+
+    # For each operand, its axes in the order in which they pair up. The `summed` ones are last.
+    shape = equation.inputs[0].shape
+    if equation.name == "reduce_sum":
+        summed = sorted(equation.params["axes"])
+        orders = [[*(axis for axis in range(len(shape)) if axis not in summed), *summed]]
+    elif equation.name == "dot_general":
+        contracted, batch = equation.params["dimension_numbers"]
+        summed, orders = contracted[0], [[*b, *c] for b, c in zip(batch, contracted, strict=True)]
+    else:
+        return
+    pairs, rank = list(zip(equation.inputs, orders, strict=True)), len(shape)
+    if len(summed) < 2 or any(len(x.shape) != len(order) for x, order in pairs):
+        return
+    for column in reversed(range(rank - len(summed), rank)):
+        rows = sorted((i for i in range(rank) if i != column), key=orders[0].__getitem__)
+        kept = [i for i in rows if i < rank - len(summed)]
+        if shape[orders[0][column]] > 1 and kept == sorted(kept):
+            factors = [
+                Term(
+                    x,
+                    Index(0, along(x.shape, [o[i] for i in rows]), (), along(x.shape, [o[column]])),
+                )
+                for x, o in pairs
+            ]
+            axes = tuple(at for at, i in enumerate(rows) if i not in kept)
+            yield tuple(shape[orders[0][i]] for i in rows), axes, factors
 
 
 def _check_logits_unused(
@@ -133,54 +167,5 @@ def _check_logits_unused(
     for value in kept:
         if value in blamed:
             cause = blamed[value]
-            user = f"`{cause.name}` at {line_of(cause.eqn)}" if cause else "the function's result"
+            user = f"`{cause.name}` at {line_of(cause.site)}" if cause else "the function's result"
             raise UnprovenError(f"{user} needs the logits themselves. Use only the loss")
-
-
-type Numbered = tuple[tuple[float, tuple["Symbol | Read | Numbered", ...]], ...]
-
-
-def numbered(polynomial: Polynomial, reads: Mapping[Term, Read]) -> Numbered:
-    """`polynomial` over a step's inputs, in an order that is the same in every process."""
-
-    def factor(one: softmax.Atom) -> Symbol | Read | Numbered:
-        if isinstance(one, Exp):
-            return numbered(dict(one.exponent), reads)
-        return reads[one] if isinstance(one, Term) else one
-
-    rows = ((c, tuple(sorted(map(factor, m), key=repr))) for m, c in polynomial.items())
-    return tuple(sorted(rows, key=repr))
-
-
-@dataclasses.dataclass(frozen=True)
-class Combine(Op):
-    """Evaluates a formula. Its first inputs are the values of `symbols`."""
-
-    polynomial: Numbered
-    symbols: tuple[Symbol, ...]
-    labels: Read
-    vocabulary: int
-    axes: Shape
-    aval: Any
-
-    def __call__(self, *args: Any) -> Sequence[Any]:
-        shape = self.labels.view.shape
-
-        def factor(one: Symbol | Read | Numbered) -> jax.Array:
-            if isinstance(one, Read):
-                return one(args).astype(jnp.float32)
-            if not isinstance(one, Symbol):
-                return jnp.exp(total(one))
-            if one in self.symbols:
-                return args[self.symbols.index(one)].reshape(shape).astype(jnp.float32)
-            labels = self.labels(args).astype(jnp.int32)
-            outcomes = (1, 0) if one is Symbol.VALID else (0, math.nan)
-            return jnp.where(
-                (labels >= 0) & (labels < self.vocabulary), *map(jnp.float32, outcomes)
-            )
-
-        def total(polynomial: Numbered) -> jax.Array:
-            zeros = jnp.zeros(shape, jnp.float32)
-            return sum((math.prod(map(factor, row), start=c) for c, row in polynomial), zeros)
-
-        return [typed_like(total(self.polynomial).sum(self.axes), self.aval)]

@@ -1,6 +1,7 @@
 """Proves that a value is a tile-local function of one or two accumulators, and drafts its stage."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -70,6 +71,20 @@ class Draft:
     @property
     def group(self) -> int | None:
         return count(self.place.lanes) if self.place.lanes else None
+
+    @functools.cached_property
+    def adds_residual(self) -> bool:
+        """Whether it adds a tile to what its one accumulator became."""
+        kinds = ["accumulator"] * len(self.accumulators) + [one.kind for one in self.operands]
+        reads: list[set[str]] = []
+        for op, args, params in self.code.instructions:
+            parts = [reads[i] for i in args]
+            own = {kinds[self.slots[params[0]].argument]} if op == "leaf" else set()
+            reads.append(own.union(*parts))
+            is_added = any("tile" in part and "accumulator" not in part for part in parts)
+            if op in ("add", "sub") and is_added and "accumulator" in reads[-1]:
+                return len(self.accumulators) == 1 and not self.group
+        return False
 
 
 def lower(
@@ -147,6 +162,7 @@ def _draft(
     for leaf in builder.leaves:
         if leaf not in found:
             term = terms.source(leaf, lambda e: terms.is_exact(e) and not is_taken(e))
+            term = term if term.has_view else leaf
             maker = term.value.maker
             if maker and maker.position > first.position and maker.checkpoints != first.checkpoints:
                 raise UnprovenError("an operand is computed later, across a `jax.checkpoint`")
@@ -155,8 +171,7 @@ def _draft(
 
     x = columns[0][0].input(products[0].place)
     weights = [projection.weight(at) for projection, at in accumulators]
-    for term in (*x.terms, *weights, *(piece for operand in operands for piece in operand.pieces)):
-        term.view((count(term.place.digits),))
+    terms.check_views(*x.terms, *weights, *(piece for one in operands for piece in one.pieces))
     ordered = tuple(found[leaf] for leaf in builder.leaves)
     return Draft(result, place, x, accumulators, operands, code, ordered, list(builder.equations))
 
@@ -201,7 +216,7 @@ def _pack(term: Term, width: int, place: Index, operands: list[Operand]) -> Slot
         kind, at = "per_row" if has_rows else "scalar", at._replace(groups=())
     elif has_rows and not varies(at.groups):
         kind, at = "repeated", at._replace(groups=())
-    elif group > 1 and not at.lanes:  # One number for each head is spread over its lanes.
+    elif group > 1 and not varies(at.lanes):  # One number for each head is spread over its lanes.
         if width == 1:
             raise UnprovenError("it has an operand with one number for each head")
         at = at._replace(lanes=((width, 0),))
@@ -224,8 +239,8 @@ def _pack(term: Term, width: int, place: Index, operands: list[Operand]) -> Slot
 
 def _check_limits(draft: Draft, implementation: Implementation | None) -> None:
     group, ops = draft.group, draft.code.ops
-    if implementation == "autodiff" and "custom_jvp_call" in ops:
-        raise UnprovenError('under implementation="autodiff", a `custom_jvp` is left to JAX')
+    if implementation == "autodiff" and "rule" in ops:
+        raise UnprovenError('under implementation="autodiff", a custom rule is left to JAX')
     tiles = [o.pieces[0].value for o in draft.operands if o.kind in ("tile", "repeated")]
     if sum(max(value.dtype.itemsize, 2) for value in tiles) > _TILE_BYTES:
         raise UnprovenError("its operands may not fit in shared memory")

@@ -1,19 +1,24 @@
-"""Finds an RMSNorm in a product's input, by what its factors are.
+"""Finds a norm in a product's input, by what its factors are.
 
-The input is multiplied out into factors. If one is `(c * Σ x² + eps) ** -0.5` along the contracted
-axis, some of the others make up that same `x`, and the rest are the same in every row, then the
-rest are the gain. Their order, the casts between them and a mean of zero play no part.
+The input is multiplied out into factors. If some are a function of `Σ x²` along the contracted
+axis, some make up that same `x`, and the rest are the same in every row, then the rest are the
+gain. Their order, the casts between them and a mean of zero play no part.
 """
 
 import math
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from coda_jax.fuse import algebra, terms
 from coda_jax.fuse.algebra import Factors
-from coda_jax.fuse.index import count, varies
-from coda_jax.fuse.terms import Sum, Term
+from coda_jax.fuse.epilogue import Builder, Code
+from coda_jax.fuse.flat import Equation
+from coda_jax.fuse.index import UnprovenError, count, varies
+from coda_jax.fuse.terms import Map, Sum, Term
+
+_STAND_IN_EPS = 1e-12  # The cube of its `rsqrt`, which the backward takes, is finite in float32.
 
 
 class Monomial(NamedTuple):
@@ -30,65 +35,157 @@ class Monomial(NamedTuple):
         return self._replace(coefficient=algebra.snapped(self.coefficient * factor))
 
 
+class RowScale(NamedTuple):
+    """The product of the results of `code`, each to its power: one number for each row.
+
+    A leaf is a term, or a pair `(a, b)` that stands for `a * mean(x²) + b`.
+    """
+
+    code: Code
+    leaves: tuple[Term | tuple[float, float], ...]
+    powers: tuple[float, ...]
+
+
 class Input(NamedTuple):
-    """A product's input: `x`, or with `eps`, `rmsnorm(x) * gain + sum(shifts)`."""
+    """A product's input: `x`, or with `eps`, `x * r * gain + sum(shifts)`.
+
+    `r` is `rsqrt(mean(x²) + eps)`, or else `scale`. A stage applies that as a correction to the
+    usual `r`, so that FP8 still sees rows of equal size.
+    """
 
     x: Term
     eps: float | None = None
     gain: Monomial = Monomial(1.0)
     shifts: tuple[Monomial, ...] = ()
+    scale: RowScale | None = None
 
     @property
     def terms(self) -> list[Term]:
-        return [self.x, *(term for part in (self.gain, *self.shifts) for term, _ in part.powers)]
+        vectors = (term for part in (self.gain, *self.shifts) for term, _ in part.powers)
+        leaves = self.scale.leaves if self.scale else ()
+        return [self.x, *vectors, *(leaf for leaf in leaves if isinstance(leaf, Term))]
+
+
+class _Squares(NamedTuple):
+    """A sum that is `weight * mean(x²) + offset`."""
+
+    x: Term
+    weight: float
+    offset: float
 
 
 def is_same_in_all_rows(product: Factors) -> bool:
-    return not any(varies(term.place.rows) for term in product.powers)
+    return not any(term.number is None and varies(term.place.rows) for term in product.powers)
 
 
-def read_input(term: Term, dtype: np.dtype) -> Input:
-    """What `term`, whose lanes are the contracted axis, is made of. `dtype` is the product's."""
-    parts = algebra.summands(term)
+def read_input(term: Term, dtype: np.dtype, any_scale: bool = True) -> Input:
+    """What `term`, whose lanes are the contracted axis, is made of. `dtype` is the product's.
+
+    Without `any_scale`, only an RMSNorm counts.
+    """
+    parts, width = algebra.summands(term), count(term.place.lanes)
     for part in parts:
         shifts = [other for other in parts if other is not part]
-        if all(map(is_same_in_all_rows, shifts)) and (norm := _norm(part, term, dtype)):
+        if not all(map(is_same_in_all_rows, shifts)):
+            continue
+        norm = _rms_norm(part, width) or (_other_norm(part, width) if any_scale else None)
+        # Before its norm, a wider `x` may not fit in float16.
+        if norm and (norm.x.value.dtype == dtype or dtype != np.float16):
             return norm._replace(shifts=tuple(map(Monomial.of, shifts)))
     return Input(terms.source(term, terms.moves))
 
 
-def _norm(product: Factors, whole: Term, dtype: np.dtype) -> Input | None:
-    width = count(whole.place.lanes)
+def row_factor(term: Term) -> Equation | None:
+    """What made a factor of `term` that has one number for each row, if it has one."""
+    powers = (one for part in algebra.summands(term) for one in part.powers)
+    found = (one for one in powers if varies(one.place.rows) and not one.place.lanes)
+    return next((one.value.maker for one in found if any(_sums(one))), None)
+
+
+def _rms_norm(product: Factors, width: int) -> Input | None:
     for scale, power in product.powers.items():
         found = _mean_square(scale, width) if power == -0.5 and not scale.place.lanes else None
-        if found is None:
-            continue
-        x, weight, eps = found
-        inside = algebra.factors(x)
-        if any(product.powers.get(term) != power for term, power in inside.powers.items()):
-            continue
-        rest = {t: p for t, p in product.powers.items() if t != scale and t not in inside.powers}
-        gain = Factors(product.coefficient / inside.coefficient / math.sqrt(weight), rest)
-        x = terms.source(x, terms.is_exact)
-        # Before its norm, a wider `x` may not fit in float16.
-        fits = x.value.dtype == dtype or dtype != np.float16
-        if fits and is_same_in_all_rows(gain) and count(x.place.lanes) == width:
-            return Input(x, eps / weight, Monomial.of(gain))
+        if found and (gain := _gain(product, found.x, [scale])):
+            x = terms.source(found.x, terms.is_exact)
+            return Input(x, found.offset / found.weight, gain.scaled(found.weight**-0.5))
     return None
 
 
-def _mean_square(term: Term, width: int) -> tuple[Term, float, float] | None:
-    """`x`, `weight` and `eps`, if `term` is `weight * mean(x²) + eps` over `width` lanes."""
+def _other_norm(product: Factors, width: int) -> Input | None:
+    """For `x / (rms + eps)`, `x / max(norm, eps)`, a traced `eps` and the like."""
+    narrow = (term for term in product.powers if not term.place.lanes)
+    scales = [term for term in narrow if varies(term.place.rows) or any(_sums(term))]
+    sums = {total: _squares(total, width) for scale in scales for total in _sums(scale)}
+    found = next(filter(None, sums.values()), None)
+    if found is None or not (gain := _gain(product, found.x, scales)):
+        return None
+    x = terms.source(found.x)
+    known = {total: one for total, one in sums.items() if one and terms.source(one.x) == x}
+    builder = Builder(lambda term: term in known or known.keys().isdisjoint(_sums(term)))
+    try:
+        code = builder.code(*scales)
+    except UnprovenError:
+        return None
+    leaves = tuple(known[leaf][1:] if leaf in known else leaf for leaf in builder.leaves)
+    scale = RowScale(code, leaves, tuple(product.powers[term] for term in scales))
+    return Input(terms.source(found.x, terms.is_exact), _STAND_IN_EPS, gain, scale=scale)
+
+
+def _gain(product: Factors, x: Term, scales: Collection[Term]) -> Monomial | None:
+    """What is left of `product` without `x` and `scales`, if that is the same in all rows."""
+    inside = algebra.factors(x)
+    if any(t in scales or product.powers.get(t) != power for t, power in inside.powers.items()):
+        return None
+    rest = {t: p for t, p in product.powers.items() if t not in scales and t not in inside.powers}
+    gain = Factors(product.coefficient / inside.coefficient, rest)
+    return Monomial.of(gain) if is_same_in_all_rows(gain) else None
+
+
+def _sums(term: Term, depth: int = 8) -> Iterator[Term]:
+    """The sums along lanes from which a term with no lanes is computed elementwise."""
+    term = terms.source(term)
+    form = terms.form_of(term)
+    if isinstance(form, Sum):
+        yield term
+    elif isinstance(form, Map) and depth:
+        for arg in form.args:
+            yield from _sums(arg, depth - 1)
+
+
+def _affine(term: Term) -> tuple[Factors, float] | None:
+    """A term as one product plus a number."""
     parts = algebra.summands(term)
     numbers = [algebra.constant(part) for part in parts]
     rest = [part for part, number in zip(parts, numbers, strict=True) if number is None]
-    if len(rest) != 1 or list(rest[0].powers.values()) != [1]:
+    return (rest[0], float(sum(filter(None, numbers)))) if len(rest) == 1 else None
+
+
+def _mean_square(term: Term, width: int) -> _Squares | None:
+    """`term` as `weight * mean(x²) + offset`, if both numbers suit an RMSNorm."""
+    if not (found := _affine(term)) or list(found[0].powers.values()) != [1]:
         return None
-    total = terms.form_of(next(iter(rest[0].powers)))
-    if not isinstance(total, Sum) or total.width != width or not (x := _squared(total.factors)):
+    (coefficient, (total,)), offset = found
+    if not (inner := _squares(total, width)):
         return None
-    weight, eps = algebra.snapped(rest[0].coefficient * width), sum(filter(None, numbers))
-    return (x, weight, float(eps)) if weight > 0 and 0 <= eps < math.inf else None
+    weight, eps = algebra.snapped(coefficient * inner.weight), coefficient * inner.offset + offset
+    return _Squares(inner.x, weight, eps) if weight > 0 and 0 <= eps < math.inf else None
+
+
+def _squares(term: Term, width: int) -> _Squares | None:
+    """`term`, which is its own source, as a sum of squares over `width` lanes."""
+    total = terms.form_of(term)
+    if not isinstance(total, Sum) or total.width != width:
+        return None
+    if x := _squared(total.factors):
+        found = _Squares(x, width, 0.0)
+    elif len(total.factors) == 1 and (inner := _affine(total.factors[0])):
+        (coefficient, powers), offset = inner
+        if list(powers.values()) != [2]:
+            return None
+        found = _Squares(next(iter(powers)), coefficient * width, offset * width)
+    else:
+        return None
+    return found if count(found.x.place.lanes) == width else None
 
 
 def _squared(product: tuple[Term, ...]) -> Term | None:

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +52,13 @@ def origins(flat: Flat, of_inputs: Sequence[Origin]) -> dict[Value, Origin]:
     return found
 
 
+def viewed(value: Value) -> Value:
+    """The array of which `value` is a view, or a copy in another dtype."""
+    while value.maker and (value.maker.name in layouts.VIEWS or terms.is_cast(value.maker)):
+        value = value.maker.inputs[0]
+    return value
+
+
 def is_look_up(equation: Equation) -> bool:
     """Whether it takes whole rows of a table at several indices, as an embedding does."""
     if equation.name != "gather":
@@ -70,7 +77,7 @@ class Projection:
 
     equation: Equation
     side: int
-    _inputs: dict[Index, Input] = dataclasses.field(default_factory=dict)
+    _inputs: dict[Term, Input] = dataclasses.field(default_factory=dict)
 
     @property
     def result(self) -> Value:
@@ -114,15 +121,18 @@ class Projection:
         )
         return of_x, of_w
 
-    def input(self, place: Index) -> Input:
-        """What the rows at `place` of the result are computed from."""
+    def rows(self, place: Index) -> Term:
+        """The rows of `x` behind `place` of the result. Its lanes are the contracted axis."""
         at = terms.operand(Term(self.result, place), 1 - self.side).place
         if varies(at.columns) or not all(stride for _, stride in at.rows):
             raise UnprovenError("it mixes rows with columns")
-        at = Index(at.offset, at.rows, (), along(self.x.shape, self._contracted[0]))
-        if at not in self._inputs:
-            self._inputs[at] = norms.read_input(Term(self.x, at), self.x.dtype)
-        return self._inputs[at]
+        return Term(self.x, Index(at.offset, at.rows, (), along(self.x.shape, self._contracted[0])))
+
+    def input(self, place: Index) -> Input:
+        """What the rows at `place` of the result are computed from."""
+        if (rows := self.rows(place)) not in self._inputs:
+            self._inputs[rows] = norms.read_input(rows, self.x.dtype)
+        return self._inputs[rows]
 
     def columns(self, place: Index) -> Index:
         """`place` with its rows left out, as an index into the product's N columns."""
@@ -147,14 +157,13 @@ class Projection:
 
 
 def projection(
-    equation: Equation, flat: Flat, found: Mapping[Value, Origin], takes_float32: bool
+    equation: Equation, flat: Flat, roles: Sequence[Role], takes_float32: bool
 ) -> Projection:
     """`equation` as a projection. If it is none, `UnprovenError` says what to change."""
-    roles = [found[value].role for value in equation.inputs]
     if min(roles) == Role.ACTIVATION:
         raise UnprovenError(
-            "both factors are computed by earlier products or look-ups, as in attention. If one "
-            "is a weight, compute it outside the fused function"
+            "both factors are activations, as in attention. If one is a weight that a product or a "
+            "look-up makes, compute it outside the fused function"
         )
     if equation.params["dimension_numbers"][1][0]:
         raise UnprovenError(
@@ -213,9 +222,10 @@ def _check_arithmetic(equation: Equation, takes_float32: bool) -> None:
 
 
 def _is_one_hot(value: Value) -> bool:
-    while (maker := value.maker) and maker.name in ("convert_element_type", "reshape", "transpose"):
-        value = maker.inputs[0]
-    return bool(value.maker and value.maker.name == "eq")
+    maker = viewed(value).maker
+    if maker and maker.name == "convert_element_type":
+        maker = viewed(maker.inputs[0]).maker
+    return bool(maker and maker.name == "eq")
 
 
 def _weight_side(equation: Equation, flat: Flat) -> int:

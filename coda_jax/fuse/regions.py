@@ -10,13 +10,16 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
+from jax.extend import core
 
 from coda_jax.fuse import layouts, lowering, terms
-from coda_jax.fuse.flat import DTYPES, FLOATS, Equation, Value, is_product
+from coda_jax.fuse.flat import DTYPES, FLOATS, RULED, Equation, Value, is_product
 from coda_jax.fuse.index import Shape, UnprovenError, offsets, strides_of
 from coda_jax.fuse.lowering import LARGEST_GROUP, Draft
 from coda_jax.fuse.products import Projection, splits
 from coda_jax.runtime.implementation import Implementation
+
+_RULE_ARGUMENTS = 2  # A custom rule of more is attention, and is not worth tracing.
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,6 +56,8 @@ def grow(equations: Sequence[Equation], projections: Mapping[Equation, Projectio
                 continue
             region = max(found, key=lambda region: region.position)
             if not (axes := _row_axes(equation, region)):
+                if reason := _obstacle(equation, region):
+                    region.obstacles[equation] = reason
                 continue
         region.members[equation] = None
         region.row_axes.update(zip(equation.outputs, axes, strict=True))
@@ -60,9 +65,26 @@ def grow(equations: Sequence[Equation], projections: Mapping[Equation, Projectio
     return sorted(regions.values(), key=lambda region: region.position)
 
 
+def _obstacle(equation: Equation, region: Region) -> str:
+    """Why an equation that a user would expect in an epilogue is in none. Attention is no such."""
+    name = equation.name
+    if name == "reduce_sum":
+        within_rows = set(equation.params["axes"]).isdisjoint(region.row_axes[equation.inputs[0]])
+        return f"it sums over more than {LARGEST_GROUP} columns" if within_rows else ""
+    if name.startswith("scatter") or name == "dynamic_update_slice":
+        return "it writes into an array. Use `jnp.concatenate` or `jnp.stack`"
+    shapes = {value.shape for value in (*equation.inputs, *equation.outputs)} - {()}
+    is_call = any(core.jaxprs_in_params(equation.params))
+    if len(shapes) == 1 and not (name in layouts.RULES or is_call or equation.eqn.effects):
+        return "an epilogue has no such operation"
+    return ""
+
+
 def _row_axes(equation: Equation, region: Region) -> list[Shape]:
     """The row axes of each of the equation's results; nothing if it cannot join the region."""
     if equation.name not in layouts.RULES or equation.name == "argmax" or is_product(equation):
+        return []
+    if equation.name in RULED and len(equation.inputs) > _RULE_ARGUMENTS:
         return []
     if equation.eqn.effects or any(value.dtype not in DTYPES for value in equation.outputs):
         return []

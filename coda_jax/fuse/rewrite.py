@@ -1,30 +1,18 @@
 """From a jaxpr to the steps that replace it: the passes of `fuse`, in order."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jax.extend import core
-
-from coda_jax.fuse import control, heads, loss, products, regions, schedule
+from coda_jax.fuse import control, heads, loss, products, regions, remarks, schedule
 from coda_jax.fuse.assembly import Assembly, stage_kind
-from coda_jax.fuse.flat import Equation, Value, flatten, is_ours, is_product, needed
+from coda_jax.fuse.flat import Equation, Value, flatten, is_product, needed
 from coda_jax.fuse.index import UnprovenError
 from coda_jax.fuse.lowering import Draft
-from coda_jax.fuse.norms import Input
 from coda_jax.fuse.products import Origin, Projection, Role
-from coda_jax.fuse.steps import Block, Step, free_values
+from coda_jax.fuse.steps import Block, Original, Step, free_values
 from coda_jax.runtime.implementation import Implementation, Precision
-from coda_jax.runtime.notes import Remark
-
-_WORDS = {
-    "activation": "activation",
-    "glu": "gate",
-    "head_norm": "head norm",
-    "residual": "residual",
-    "rope": "RoPE",
-    "swiglu": "gate",
-}
+from coda_jax.runtime.notes import Reason, Remark
 
 
 @dataclasses.dataclass
@@ -53,9 +41,10 @@ class Rewrite:
         self._origins = products.origins(self.flat, origins)
         self._assembly = Assembly(self.flat, job.implementation)
         self._projections: dict[Equation, Projection] = {}
+        self._projected: set[Value] = set()  # What was one product's activation is no weight.
         self._controls: dict[Equation, Step] = {}
         self._remarks: dict[Equation, list[Remark]] = {}
-        self._no_loss: dict[Projection, str] = {}
+        self._no_loss: dict[Projection, Reason] = {}
 
         for equation in self.flat.equations:
             if is_product(equation):
@@ -63,15 +52,18 @@ class Rewrite:
             elif bodies := control.bodies(equation.eqn):
                 self._rewrite_bodies(equation, bodies)
             else:
-                self._remarks[equation] = list(_hidden_products(equation.eqn))
+                self._remarks[equation] = list(remarks.inside(equation.site))
         last = heads.last(self.flat, self._projections.keys() | self._controls.keys())
         self._last = [self._projections[one] for one in last if one in self._projections]
         losses = [found for one in self._last if (found := self._find_loss(one))]
         self._add_stages(losses)
         for found in losses:
             self._assembly.loss(found)
-        job.remarks += [r for e in self.flat.equations for r in self._remarks.get(e, ())]
         self.steps = schedule.ordered(self.flat, self._assembly.makers, self._controls)
+        told = self._projections.keys() | {
+            step.at for step in self.steps if isinstance(step.op, Original | control.Control)
+        }
+        job.remarks += [r for e in self.flat.equations if e in told for r in self._remarks[e]]
 
     @property
     def changes_anything(self) -> bool:
@@ -99,12 +91,18 @@ class Rewrite:
     def _find_projection(self, equation: Equation) -> None:
         self._job.names |= self._names(equation, equation.inputs)
         takes_float32 = self._job.implementation in ("xla", "autodiff")
+        roles = [
+            Role.ACTIVATION if products.viewed(x) in self._projected else self._origins[x].role
+            for x in equation.inputs
+        ]
         try:
-            found = products.projection(equation, self.flat, self._origins, takes_float32)
+            found = products.projection(equation, self.flat, roles, takes_float32)
+            if roles[0] != roles[1]:
+                self._projected.add(products.viewed(found.x))
             found.input(found.whole)
             self._projections[equation] = found
         except UnprovenError as reason:
-            self._remarks[equation] = [Remark(equation.eqn, (), str(reason))]
+            self._remarks[equation] = [Remark(equation.site, (), (Reason(str(reason)),))]
 
     def _rewrite_bodies(self, equation: Equation, bodies: Sequence[control.Body]) -> None:
         job, inner, streams = dataclasses.replace(self._job, remarks=[]), [], set()
@@ -128,23 +126,23 @@ class Rewrite:
     def _find_loss(self, projection: Projection) -> loss.Loss | None:
         if not heads.has_softmax(projection, self.flat):
             return None
+        after = heads.following(projection.result, self.flat)
         try:
-            found = loss.find(projection, heads.following(projection.result, self.flat), self.flat)
+            found = loss.find(projection, after, self.flat)
         except UnprovenError as reason:
-            self._no_loss[projection] = f"its softmax is not, because {reason}"
+            self._no_loss[projection] = remarks.why_no_loss(str(reason), after)
             return None
-        words = (*_input_words(found.input), "cross-entropy")
-        remark = Remark(projection.equation.eqn, words, shape=projection.shape)
-        self._remarks[projection.equation] = [remark]
+        self._remarks[projection.equation] = [remarks.of_loss(found)]
         return found
 
     def _add_stages(self, losses: Sequence[loss.Loss]) -> None:
-        flat, with_loss = self.flat, {found.projection.equation for found in losses}
+        flat, with_loss = self.flat, {found.projection.equation: found for found in losses}
 
         def reads(equation: Equation) -> Iterable[Value]:
             """A projection reads what its norm is made of, and not the norm."""
             if one := self._projections.get(equation):
-                return [one.w, *(term.value for term in one.input(one.whole).terms)]
+                x = with_loss[equation].input if equation in with_loss else one.input(one.whole)
+                return [one.w, *(term.value for term in x.terms)]
             return equation.inputs
 
         live = needed(flat.equations, flat.outputs, reads)
@@ -153,7 +151,7 @@ class Rewrite:
             for value in reads(equation):
                 readers.setdefault(value, []).append(equation)
         # A head is in no region, and neither is what follows it.
-        outside = with_loss.union(*(heads.following(e.outputs[0], flat) for e in with_loss))
+        outside = set(with_loss).union(*(heads.following(e.outputs[0], flat) for e in with_loss))
         found = regions.grow([e for e in live if e not in outside], self._projections)
         owners = {equation: region for region in found for equation in region.members}
 
@@ -164,8 +162,11 @@ class Rewrite:
         for region in found:
             mine = regions.settle(region, readers, is_taken, self._job.implementation)
             drafts += mine
-            for projection in region.projections.values():
-                self._remarks[projection.equation] = [self._remark(projection, mine, region)]
+            for one in region.projections.values():
+                remark = remarks.of_stages(
+                    one, mine, region, self._no_loss.get(one), self._why_not_fp8
+                )
+                self._remarks[one.equation] = [remark]
         for draft in sorted(drafts, key=lambda d: d.result.maker.position if d.result.maker else 0):
             self._assembly.stage(draft, self._precision(draft))
 
@@ -180,52 +181,6 @@ class Rewrite:
                 return f"not in FP8, because {min(names)!r} is exempt"
             follows = self._origins[one.x].role == Role.ACTIVATION
             is_last = one in self._last and stage_kind(draft) in ("linear", "activation")
-            if is_last and heads.is_head(one, self.flat, follows):
+            if one in self._no_loss or (is_last and heads.is_head(one, self.flat, follows)):
                 return "not in FP8, because it is the head"
         return ""
-
-    def _remark(self, one: Projection, drafts: Sequence[Draft], region: regions.Region) -> Remark:
-        eqn = one.equation.eqn
-        mine = [draft for draft in drafts if any(one is used for used, _ in draft.accumulators)]
-        if not mine:
-            reason = region.obstacles.get(one.equation, "its columns are used in several ways")
-            return Remark(eqn, (), reason, shape=one.shape)
-        words = [word for draft in mine for word in _stage_words(draft)]
-        reasons, culprit = [self._no_loss.get(one, ""), self._why_not_fp8(mine[0])], None
-        if region.obstacles and one not in self._no_loss:
-            culprit, reason = min(region.obstacles.items(), key=lambda item: item[0].position)
-            reasons.append(f"`{culprit.name}` at {{line}} is not, because {reason}")
-        reason = "; ".join(filter(None, reasons))
-        return Remark(eqn, tuple(dict.fromkeys(words)), reason, culprit and culprit.eqn, one.shape)
-
-
-def _input_words(found: Input) -> tuple[str, ...]:
-    return ("projection",) if found.eps is None else ("RMSNorm", "projection")
-
-
-def _stage_words(draft: Draft) -> Iterator[str]:
-    yield from _input_words(draft.input)
-    if any(one.kind == "per_column" for one in draft.operands) and "sum" not in draft.code.ops:
-        yield "bias or scale"
-    if "sum" in draft.code.ops:
-        yield "head norm"
-    if word := _WORDS.get(stage_kind(draft)):
-        yield word
-
-
-def _hidden_products(eqn: core.JaxprEqn, holder: core.JaxprEqn | None = None) -> Iterator[Remark]:
-    """Remarks on the products inside an equation that is not opened."""
-    name = (holder := holder or eqn).primitive.name
-    if is_ours(eqn):
-        return
-    if eqn.primitive.name == "dot_general" and eqn.params["dimension_numbers"][0][0]:
-        reason = f"it is inside `{name}` at {{line}}, which is kept as it is"
-        if name.startswith("custom_"):
-            reason = (
-                f"it is inside the `{name.removesuffix('_call')}` at {{line}}, whose rule is kept. "
-                "Move it out of that function to fuse it"
-            )
-        yield Remark(eqn, (), reason, holder)
-    for inner in core.jaxprs_in_params(eqn.params):
-        for one in inner.eqns:
-            yield from _hidden_products(one, holder)

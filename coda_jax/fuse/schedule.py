@@ -21,6 +21,7 @@ from coda_jax.fuse.flat import Checkpoint, Equation, Flat, Value
 from coda_jax.fuse.steps import Block, Op, Original, Step, free_values
 
 _RESIDUALS_IN_A_LAYER = 2
+_INPUTS_IN_A_LAYER = 4  # Of attention's projections, its output, the gate and the last product.
 
 
 def ordered(
@@ -38,8 +39,12 @@ def ordered(
         return always.get(equation, original)
 
     def makers(values: Sequence[Value]) -> list[Step]:
-        found = (replaced.get(value) or (value.maker and step_of(value.maker)) for value in values)
-        return list(dict.fromkeys(filter(None, found)))
+        found = (
+            replaced.get(value) or step_of(value.maker)
+            for value in values
+            if value.maker or value in replaced
+        )
+        return list(dict.fromkeys(found))
 
     effects = [step_of(equation) for equation in flat.equations if equation.eqn.effects]
     earlier = dict(zip(effects[1:], effects, strict=False))
@@ -174,7 +179,7 @@ type _Runs = list[tuple[bool, list[Step]]]  # Steps, and whether they are to bec
 def _fold(
     runs: _Runs, outputs: Sequence[Value], join: Callable[[list[Step], list[Value]], Step]
 ) -> list[Step]:
-    needed, steps = set(outputs), []
+    needed, steps = set(outputs), list[Step]()
     for is_joined, run in reversed(runs):
         if is_joined:
             run = [join(run, [value for step in run for value in step.outputs if value in needed])]
@@ -183,11 +188,25 @@ def _fold(
     return steps[::-1]
 
 
-def _layers(steps: Sequence[Step]) -> _Runs:
-    """A chain ends after a layer's residuals, whose pullbacks need no GEMM to run on.
+def _starts_a_layer(step: Step, run: Sequence[Step]) -> bool:
+    """Whether the chain `run` holds a whole layer, and ending it before a stage costs no pass.
 
-    What needs nothing of the open chain goes before it, so a layer's chain holds only the layer.
+    The pullback of a residual needs no GEMM to run on. That of any other epilogue does.
     """
+    x, inputs, residuals = step.inputs[0], set(), 0
+    for earlier in reversed(run):
+        if isinstance(earlier.op, Stage):
+            if x is earlier.inputs[0] or (x in earlier.outputs and not earlier.op.adds_residual):
+                return False
+            inputs.add(earlier.inputs[0])
+            residuals += earlier.op.adds_residual
+        elif earlier.op.is_transparent and x in earlier.outputs:
+            x = earlier.inputs[0]
+    return residuals >= _RESIDUALS_IN_A_LAYER or len(inputs) >= _INPUTS_IN_A_LAYER
+
+
+def _layers(steps: Sequence[Step]) -> _Runs:
+    """What needs nothing of the open chain goes before it, so a chain holds only its layer."""
     runs: _Runs = []
     run: list[Step] = []
     made: set[Value] = set()
@@ -200,11 +219,7 @@ def _layers(steps: Sequence[Step]) -> _Runs:
         made.clear()
 
     for step in steps:
-        if step.op.is_stage:
-            residuals = sum(isinstance(s.op, Stage) and s.op.adds_residual for s in run)
-            if residuals >= _RESIDUALS_IN_A_LAYER:
-                close()
-        elif step.op.stands_alone:
+        if step.op.stands_alone or (step.op.is_stage and _starts_a_layer(step, run)):
             close()
         if step.op.is_stage or not made.isdisjoint(step.inputs):
             run.append(step)

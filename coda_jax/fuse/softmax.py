@@ -11,7 +11,7 @@ A shift `s`, such as the row's maximum, is only a symbol. If it cancels, no logi
 
 import enum
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from coda_jax.fuse import algebra, layouts, terms
+from coda_jax.fuse.algebra import Factors
 from coda_jax.fuse.flat import FLOATS, Value, numpy_rule
 from coda_jax.fuse.index import (
     Index,
@@ -130,13 +131,27 @@ def _exponent(polynomial: Polynomial) -> Polynomial:
     raise UnprovenError(_NO_LOSS)
 
 
+class Mask(NamedTuple):
+    """The columns in which `which` is not `keeps` hold `fill`, as a padded vocabulary's do."""
+
+    which: Term
+    keeps: bool
+    fill: Term
+
+
 class Logits(NamedTuple):
     """`cap * tanh((scale * product + sum(biases)) / cap)`, for the product at `place`."""
 
     place: Index
-    scale: float
+    scale: Monomial
     biases: tuple[Monomial, ...]
     cap: float | None = None
+    mask: Mask | None = None
+
+    @property
+    def vectors(self) -> list[Term]:
+        factors = [term for part in (self.scale, *self.biases) for term, _ in part.powers]
+        return factors + ([self.mask.which, self.mask.fill] if self.mask else [])
 
 
 class Reader:
@@ -224,25 +239,46 @@ class Reader:
         return _ARITHMETIC[name](*map(self.read, args))
 
     def _as_logits(self, term: Term) -> Logits | None:
+        form = terms.form_of(term)
+        if isinstance(form, Map) and form.name == "select_n" and len(form.args) == 3:
+            return self._masked(*form.args)
         found = algebra.factors(term)
         if list(found.powers.values()) == [1] and found.coefficient > 0:
             form, cap = algebra.arithmetic(*found.powers), found.coefficient
             if form and form.name == "tanh" and (inner := self._affine(form.args[0])):
                 biases = tuple(bias.scaled(cap) for bias in inner.biases)
-                return Logits(inner.place, algebra.snapped(inner.scale * cap), biases, cap)
+                return Logits(inner.place, inner.scale.scaled(cap), biases, cap)
         return self._affine(term)
+
+    def _masked(self, which: Term, *sides: Term) -> Logits | None:
+        which = terms.source(which)
+        for keeps in (False, True):
+            inner, fill = self._affine(sides[keeps]), terms.source(sides[not keeps], terms.is_exact)
+            if (
+                inner
+                and which.value.dtype == bool
+                and self._is_free(Factors(1, {which: 1, fill: 1}))
+            ):
+                return inner._replace(mask=Mask(which, keeps, fill))
+        return None
 
     def _affine(self, term: Term) -> Logits | None:
         parts = algebra.summands(term)
-        own = [part for part in parts if any(t.value in self._downstream for t in part.powers)]
-        biases = [part for part in parts if part not in own]
-        if len(own) != 1 or list(own[0].powers.values()) != [1]:
+        own = [part for part in parts if not self._is_free(part)]
+        if len(own) != 1:
             return None
-        (product,) = own[0].powers
-        if product.value is not self._product or not all(map(is_same_in_all_rows, biases)):
+        products = [(t, p) for t, p in own[0].powers.items() if t.value is self._product]
+        rest = {t: p for t, p in own[0].powers.items() if t.value is not self._product}
+        scale = own[0]._replace(powers=rest)
+        if [power for _, power in products] != [1] or not self._is_free(scale):
             return None
-        scale = algebra.snapped(own[0].coefficient)
-        return Logits(product.place, scale, tuple(map(Monomial.of, biases)))
+        biases = tuple(Monomial.of(part) for part in parts if part not in own)
+        return Logits(products[0][0].place, Monomial.of(scale), biases)
+
+    def _is_free(self, product: Factors) -> bool:
+        """Whether it is the same in all rows, and owes nothing to the logits."""
+        is_downstream = any(term.value in self._downstream for term in product.powers)
+        return is_same_in_all_rows(product) and not is_downstream
 
     def _use_width(self, width: int) -> None:
         if self._width not in (None, width):
@@ -309,7 +345,7 @@ def _divide(a: Polynomial, b: Polynomial) -> Polynomial:
     return multiply(a, exp(add({}, _exponent(b), -1)))
 
 
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[..., Polynomial]] = {
     "abs": _positive,
     "add": add,
     "div": _divide,

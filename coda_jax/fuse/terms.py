@@ -18,6 +18,7 @@ from coda_jax.fuse.index import (
     UnprovenError,
     along,
     coordinates,
+    count,
     mapped,
     varies,
 )
@@ -34,6 +35,20 @@ class Term(NamedTuple):
 
     def view(self, shape: Shape) -> View:
         return View.of(self.value.shape, self.place, shape)
+
+    @property
+    def has_view(self) -> bool:
+        try:
+            check_views(self)
+        except UnprovenError:
+            return False
+        return True
+
+
+def check_views(*terms: Term) -> None:
+    """Refuses terms whose elements no slice and transpose can take out of their arrays."""
+    for term in terms:
+        term.view((count(term.place.digits),))
 
 
 class Same(NamedTuple):

@@ -8,7 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
+
+from coda_jax.fuse.flat import FLOATS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,13 +49,18 @@ def _call(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return f(*args, **kwargs)
 
 
+def _is_array(x: object) -> bool:
+    is_numeric = isinstance(x, np.ndarray) and (x.dtype.kind in "biufc" or x.dtype in FLOATS)
+    return is_numeric or isinstance(x, jax.Array)
+
+
 class _Arrays:
-    """A tree with its JAX arrays taken out. `fill` puts others in their places."""
+    """A tree with its arrays taken out. `fill` puts others in their places."""
 
     def __init__(self, tree: Any) -> None:
         paths, self._tree = jax.tree.flatten_with_path(tree)
-        self._places = [i for i, (_, leaf) in enumerate(paths) if isinstance(leaf, jax.Array)]
-        self._others = [None if isinstance(leaf, jax.Array) else leaf for _, leaf in paths]
+        self._places = [i for i, (_, leaf) in enumerate(paths) if _is_array(leaf)]
+        self._others = [None if _is_array(leaf) else leaf for _, leaf in paths]
         self.paths = [paths[i][0] for i in self._places]
 
     def take(self, tree: Any) -> list[jax.Array]:
@@ -89,9 +98,11 @@ def trace(f: Callable[..., Any], args: Any, kwargs: Any) -> Call:
             nnx.update(nodes, changes)
         return result
 
-    arrays = inputs.take((outside, state))
+    arrays = [
+        jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in inputs.take((outside, state))
+    ]
     jaxpr = jax.make_jaxpr(run)(*arrays)
-    keys = [frozenset(jax.tree_util.keystr([key], simple=True) for key in p) for p in inputs.paths]
+    keys = [frozenset(jax.tree_util.keystr((key,), simple=True) for key in p) for p in inputs.paths]
     return Call(
         jaxpr, arrays, [frozenset(k for k in one if not k.isdigit()) for one in keys], finish
     )

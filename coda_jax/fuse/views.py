@@ -38,7 +38,7 @@ class View:
         """The view of an array of shape `source` that lists the places of `index` as `shape`."""
         found = coordinates(index, source)
         moves, numbers = found.moves, {}
-        split, starts, sizes = [], [], []
+        split, starts, sizes = list[int](), list[int](), list[int]()
         for axis, extent in enumerate(source):
             mine = sorted((-m.step, m.size, i) for i, m in enumerate(moves) if m.axis == axis)
             for step, size, i in [*((-s, n, i) for s, n, i in mine), (1, 1, -1)]:

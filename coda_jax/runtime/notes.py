@@ -7,13 +7,16 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from coda_jax.ir.atoms import array_type
+
 _LIBRARIES = ("jax", "flax", "equinox", "optax", "haiku", "jaxtyping")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,37 +45,46 @@ class Note:
         return f"{head}: fused {', '.join(self.fused)}" + (self.reason and f"; {self.reason}")
 
 
-class Remark(NamedTuple):
-    """A note whose lines have not been looked up, which is slow. `reason` may hold `{line}`."""
+type Site = tuple[core.JaxprEqn, ...]  # An equation, and then the calls that hold it.
 
-    product: core.JaxprEqn
+
+class Reason(NamedTuple):
+    """In `text`, `{line}` stands for the line of `culprit`."""
+
+    text: str
+    culprit: Site = ()
+
+
+class Remark(NamedTuple):
+    """A note whose lines have not been looked up, which is slow."""
+
+    product: Site
     fused: tuple[str, ...]
-    reason: str = ""
-    culprit: core.JaxprEqn | None = None
+    reasons: tuple[Reason, ...] = ()
     shape: tuple[int, int, int] | None = None
 
 
-def line_of(eqn: core.JaxprEqn) -> str:
-    """The innermost line behind `eqn` that is not in JAX or in a library of layers."""
+def line_of(site: Site) -> str:
+    """The innermost line of `site` that is not in JAX or in a library of layers."""
     modules = [sys.modules[name] for name in _LIBRARIES if name in sys.modules]
     folders = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in modules)
-    folders += (contextlib.__file__,)
-    traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback else ():
-        if not frame.file_name.startswith(folders):
-            return f"{frame.file_name}:{frame.line_num}"
+    folders += (contextlib.__file__, os.path.join(_PACKAGE, "fuse", ""))
+    for traceback in (eqn.source_info.traceback for eqn in site):
+        for frame in traceback.frames if traceback else []:
+            if not frame.file_name.startswith(folders):
+                return f"{frame.file_name}:{frame.line_num}"
     return "an unknown line"
 
 
-def _note(remark: Remark) -> Note:
-    eqn = remark.product
+def note(remark: Remark) -> Note:
+    eqn = remark.product[0]
     (contracted, _), _ = eqn.params["dimension_numbers"]
-    left, result = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+    left, result = array_type(eqn.invars[0]).shape, array_type(eqn.outvars[0]).shape
     k = math.prod(left[axis] for axis in contracted)
     m = math.prod(left) // max(k, 1)
-    reason = remark.reason.replace("{line}", line_of(remark.culprit or eqn))
+    reason = "; ".join(text.replace("{line}", line_of(site)) for text, site in remark.reasons)
     shape = remark.shape or (m, math.prod(result) // max(m, 1), k)
-    return Note(line_of(eqn), shape, remark.fused, reason)
+    return Note(line_of(remark.product), shape, remark.fused, reason)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -88,17 +100,17 @@ def attach(remarks: Sequence[Remark], x: jax.Array) -> jax.Array:
     return notes_p.bind(x, remarks=_Remarks(remarks))
 
 
-def collect(jaxpr: Any) -> tuple[Note, ...]:
+def collect(jaxpr: core.Jaxpr) -> tuple[Note, ...]:
     """The notes of every fused function in `jaxpr`. Equal ones are counted."""
 
-    def remarks(jaxpr: Any) -> Iterator[Remark]:
+    def remarks(jaxpr: core.Jaxpr) -> Iterator[Remark]:
         for eqn in jaxpr.eqns:
             if eqn.primitive is notes_p:
                 yield from eqn.params["remarks"].remarks
             for inner in core.jaxprs_in_params(eqn.params):
                 yield from remarks(inner)
 
-    counts = collections.Counter(map(_note, remarks(jaxpr)))
+    counts = collections.Counter(map(note, remarks(jaxpr)))
     return tuple(dataclasses.replace(note, count=count) for note, count in counts.items())
 
 
