@@ -14,11 +14,9 @@ EXACT = 5e-5
 
 
 def results(fn, *args):
-    """Values and gradients, for random cotangents. Float32 products are exact on a GPU too."""
-    both = jax.jit(with_gradients(fn))
-    if jax.default_backend() == "cpu":
-        return both(*args)
-    return both(*jax.device_put(args, jax.devices("cpu")[0]))
+    """Values and gradients, for random cotangents. A GPU would round float32 products."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(with_gradients(fn))(*args)
 
 
 def worst(found, expected):
@@ -49,9 +47,10 @@ def in_bfloat16(tree):
     return jax.tree.map(lambda x: x.astype(BF16) if is_float(x) else x, tree)
 
 
-def kinds(launches):
-    """The launches' names without their shapes, and where each runs."""
-    return [(one.name.rsplit("_", 2)[0], one.implementation) for one in launches]
+def kinds(launches, implementation):
+    """The first word of each launch on `implementation`. Every gate is a "glu"."""
+    names = (one.name for one in launches if one.implementation == implementation)
+    return [name.split("_")[1].removeprefix("swi") for name in names]
 
 
 def rms_norm(x, gain, eps=1e-6):
