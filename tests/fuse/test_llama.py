@@ -29,8 +29,8 @@ def test_values_and_gradients_with_biases_and_packed_documents():
     assert found[-1] == "RMSNorm, projection, cross-entropy"
 
 
-def _attention(q, k, v, start, window):
-    return cudnn_attention(q, k, v, scale=0.125, window=window)
+def _attention(q, k, v, start, window, scale):
+    return cudnn_attention(q, k, v, scale=scale, window=window)
 
 
 @pytest.mark.parametrize("precision", [None, "fp8"])

@@ -19,7 +19,7 @@ class Model(nnx.Module):
 
     def __call__(self, x):
         h = self.dropout(nnx.gelu(self.up(x)))
-        self.sow(nnx.Intermediate, "largest", h.max())
+        self.largest = nnx.Intermediate(h.max())
         return self.norm(x + self.down(h))
 
 
