@@ -126,9 +126,9 @@ class Shelf:
             if isinstance(content := pickle.loads(path.read_bytes()), str):
                 raise RuntimeError(content)
             try:
-                serialised, seconds = content
+                (code, in_tree, out_tree), seconds = content
                 compiled = serialize_executable.deserialize_and_load(
-                    *serialised, execution_devices=jax.devices()[:1]
+                    code, in_tree, out_tree, execution_devices=jax.devices()[:1]
                 )
                 return Built(compiled, seconds)
             except Exception:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -59,8 +59,9 @@ def train_step(loss: Callable[..., jax.Array]) -> Callable[..., tuple[State, jax
 
 
 def configuration(model: str, sizes: Sizes, layers: int | None = None) -> LlamaConfig:
-    changes = {"num_hidden_layers": layers} if layers else {}
-    return dataclasses.replace(PRESETS[model], **changes | sizes.overrides)
+    changes: dict[str, Any] = {"num_hidden_layers": layers} if layers else {}
+    changes |= sizes.overrides
+    return dataclasses.replace(PRESETS[model], **changes)
 
 
 def case_name(model: str, config: LlamaConfig) -> str:

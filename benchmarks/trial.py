@@ -118,9 +118,8 @@ class Trial:
                 continue
             with self._attempt(name, failure):
                 calls = max(1, math.ceil(1e3 * seconds / entry["ms"]))
-                run = self._programs[name].start(self._inputs)
-                entry["breakdown"] = breakdown.profile(run, calls)
-            run = None  # Its arguments make room for the next candidate's.
+                program = self._programs[name]
+                entry["breakdown"] = breakdown.profile(program.start(self._inputs), calls)
             if failure:
                 entry["note"] = f"no profile: {failure['message']}"
             elif entry["peer"] == "jax-fp8" and not breakdown.uses_fp8(entry["breakdown"]):

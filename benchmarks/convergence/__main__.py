@@ -35,6 +35,7 @@ _CONFIG = LlamaConfig(
     num_attention_heads=16,
     tie_word_embeddings=True,
 )
+_TINY = dataclasses.replace(dataclasses.replace(_CONFIG, **TINY.overrides), vocab_size=512)
 _RATE, _TUNING_RATE = 6e-4, 1e-4
 
 
@@ -89,8 +90,7 @@ class Comparisons:
 
 
 def _from_scratch(args: argparse.Namespace, pool: Executor) -> bool:
-    tiny = TINY.overrides | {"vocab_size": 512}
-    config = dataclasses.replace(_CONFIG, **tiny if args.tiny else {})
+    config = _TINY if args.tiny else _CONFIG
     runs, files = Comparisons(config, args, pool), corpus.installed(".py")
     tokenizer = corpus.learn_tokenizer(files, config.vocab_size)
     python = runs.read(files, tokenizer, args.steps)

@@ -61,7 +61,8 @@ def _case(name: str, settings: Settings) -> Case:
     def parts(prepare: Prepare, **options: Any) -> tuple[nnx.GraphDef[Llama], Tree, Tree]:
         build = functools.partial(Llama, config, implementation=settings.implementation, **options)
         model = prepare(with_parameters(build, initial_parameters(build)))
-        return nnx.split(model, nnx.Param, ...)
+        graph, trained, frozen = nnx.split(model, nnx.Param, ...)
+        return graph, trained, frozen
 
     def ours(variant: str, prepare: Prepare, **options: Any) -> Candidate:
         def arrange(batches: jax.Array) -> tuple[State, jax.Array, Tree]:
@@ -71,9 +72,8 @@ def _case(name: str, settings: Settings) -> Case:
         def loss(params: Tree, base: Tree, *batch: jax.Array) -> jax.Array:
             graph, trained, frozen = jax.eval_shape(lambda: parts(prepare, **options))
             nnx.replace_by_pure_dict(trained, params)
-            return nnx.merge(graph, trained, jax.tree.structure(frozen).unflatten(base)).loss(
-                *batch
-            )
+            frozen = jax.tree.unflatten(jax.tree.structure(frozen), base)
+            return nnx.merge(graph, trained, frozen).loss(*batch)
 
         is_checked = prepare is _adapted
         return Candidate(

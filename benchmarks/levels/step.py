@@ -45,8 +45,9 @@ def _case(model: str, settings: Settings) -> Case:
         peer: str, variant: str, loss: Callable[..., jax.Array], **options: Any
     ) -> Candidate:
         tolerance = steps.FP8_TOLERANCE if options.get("precision") else None
-        defaults = {"autotunes": peer != "coda" or settings.autotune, "tolerance": tolerance}
-        return Candidate(peer, steps.train_step(loss), variant, **defaults | options)
+        options.setdefault("tolerance", tolerance)
+        options.setdefault("autotunes", peer != "coda" or settings.autotune)
+        return Candidate(peer, steps.train_step(loss), variant, **options)
 
     def llama(chunk: int | None = None, **options: Any) -> Callable[..., jax.Array]:
         def loss(params: Tree, *batch: jax.Array) -> jax.Array:
