@@ -12,10 +12,10 @@ from typing import NamedTuple
 from benchmarks import results
 from benchmarks.results import Entry, Record
 
-PLAIN = "Plain JAX"
+OURS, PLAIN = "coda-jax", "Plain JAX"
 
 _OURS = {
-    "coda": "coda-jax",
+    "coda": OURS,
     "coda lean": "coda-jax, lean",
     "coda chunked": "coda-jax, in chunks",
     "coda frozen": "coda-jax, with no adapter",

@@ -39,7 +39,7 @@ def _headline(race: Race) -> Iterator[tuple[str, Row]]:
     for label, entry in entries.items():
         if entry["peer"] == "coda" and (best := race.best_peer(label)):
             row = {
-                "Step": _case(race),
+                "Case": _case(race),
                 "": label,
                 "Over plain JAX in bf16": _text(race.speed_up(label), ".2f"),
                 "Best peer": best[0],
@@ -69,6 +69,15 @@ def _times(race: Race) -> Iterator[tuple[str, Row]]:
         yield label, row
 
 
+def _speed_ups(race: Race) -> Iterator[tuple[str, Row]]:
+    """One row for the case, with a column for each contender."""
+    if plain := race.ms(PLAIN):
+        others = [label for label in race.entries() if label != PLAIN]
+        cells = {label: _text(race.speed_up(label), ".2f") for label in others}
+        if cells.get(figures.OURS):
+            yield "", {"Case": race.name, "Plain JAX, ms": plain.text("#.3g")} | cells
+
+
 def _profile(race: Race) -> Iterator[tuple[str, Row]]:
     """The latest profile of each candidate, in milliseconds for each kind of kernel."""
     entries = {
@@ -93,6 +102,7 @@ def _latest(race: Race) -> Iterator[tuple[str, Row]]:
 _KINDS: dict[str, Callable[[Race], Iterator[tuple[str, Row]]]] = {
     "headline": _headline,
     "times": _times,
+    "speedups": _speed_ups,
     "profile": _profile,
     "latest": _latest,
 }

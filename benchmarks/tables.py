@@ -86,7 +86,7 @@ def _losses(record: Record) -> Table:
 def _note(entry: Entry) -> str:
     if entry["status"] == "ok":
         return entry.get("note", "")
-    return f"{entry['status']}: {entry.get('message', '')}".splitlines()[0][:160]
+    return ": ".join(filter(None, (entry["status"], entry.get("message")))).splitlines()[0][:160]
 
 
 def overview(records: Sequence[Record]) -> Table:

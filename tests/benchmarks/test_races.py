@@ -4,7 +4,6 @@ import dataclasses
 import importlib.util
 import json
 import os
-import pathlib
 import xml.etree.ElementTree
 
 import jax
@@ -38,6 +37,7 @@ SAMPLES = {
     "examples": ("squared_relu_mlp", ["coda", "jax"]),
     "packing": ("attention", ["coda packed", "jax"]),
     "step": ("llama", ["coda lean", "jax"]),
+    "lora": ("llama", ["coda", "jax"]),
 }
 
 
@@ -106,6 +106,12 @@ def test_wrong_and_failing_candidates_are_reported_and_spare_the_rest(tmp_path):
     assert not results.is_sound(record)
     assert results.fastest(record, "coda") == record["candidates"]["coda"]["ms"]
     assert "| coda off |  |  |  |" in report.markdown([record])
+
+
+def test_only_the_named_candidates_are_profiled(tmp_path):
+    settings = dataclasses.replace(QUICK, profiled=("toy:coda",))
+    record = measure(toy(Candidate("coda", lambda x: (x, x + x))), tmp_path / "out.json", settings)
+    assert [name for name, each in record["candidates"].items() if "breakdown" in each] == ["coda"]
 
 
 def test_pytorch_runs_in_its_own_process_or_is_skipped(tmp_path):
@@ -241,6 +247,7 @@ def test_the_command_writes_its_file(tmp_path):
         (["--widths", "2048"], "pairs such as"),
         (["--rounds", "0"], "a positive integer"),
         (["layer", "--candidates", "coda fp4"], "no case has the candidate 'coda fp4'; they have"),
+        (["layer", "--profiled", "coda fp4"], "no case has the candidate 'coda fp4'"),
         (["--only", "("], "not a regular expression"),
         (["--out", __file__], "is not JSON"),
     ],
@@ -259,12 +266,3 @@ def test_a_profile_counts_launches_for_one_call():
         return sum(row["count"] for row in rows)
 
     assert launches(1) == launches(5) >= 1
-
-
-def test_the_published_results_open_and_hold_the_headline():
-    root = pathlib.Path(__file__).parents[1]
-    records, h200 = (results.load(root / f"docs/benchmark{card}.json") for card in ("", "-h200"))
-    assert all(map(results.is_sound, [*records.values(), *h200.values()]))
-    step = records["step/llama-3.2-1b"]
-    ours, plain = results.fastest(step, "coda"), results.fastest(step, "jax", "jax-triton")
-    assert f"{ours:.1f} ms | {plain:.1f} ms" in (root / "README.md").read_text()

@@ -1,0 +1,76 @@
+"""Published figures are medians of steady ratios, and the pages show those of their files."""
+
+import pytest
+
+from benchmarks import figures, publish, report, results
+
+
+def run(machine, date="", **times):
+    """A record of one run. A candidate's time is a number, or a list of its turns."""
+
+    def entry(name, turns):
+        turns = turns if isinstance(turns, list) else [turns] * 4
+        fp8 = {"precision": "fp8"} if "fp8" in name else {}
+        return {"peer": name.split()[0], "status": "ok", "ms": turns[1], "samples_ms": turns} | fp8
+
+    names = {"fp8": "coda fp8", "plain_fp8": "jax-fp8", "untuned": "jax untuned"}
+    return {
+        "level": "step",
+        "name": "toy",
+        "card": "card",
+        "machine": machine,
+        "date": date,
+        "shape": {"batch": 1, "length": 1},
+        "candidates": {names.get(k, k): entry(names.get(k, k), v) for k, v in times.items()},
+    }
+
+
+def race(*records):
+    (found,) = figures.races(records)
+    return found
+
+
+def test_a_figure_is_the_median_over_machines_of_ratios_within_a_run():
+    busy = [run("a", coda=100, jax=ms) for ms in (140, 150, 160)]
+    found = race(*busy, run("b", coda=200, jax=220), run("c", coda=50, jax=70, untuned=60))
+    assert found.speed_up("coda-jax") == pytest.approx((1.2, 1.1, 1.5, 3))
+    assert found.speed_up("coda-jax").text(".2f") == "1.20 (1.10–1.50)"
+
+
+def test_drifting_and_wrong_candidates_are_left_out():
+    drifting, wrong = [100, 100, 103, 103], run("d", coda=10, jax=110)
+    wrong["candidates"]["coda"]["status"] = "wrong"
+    unfit = run("b", coda=drifting, jax=200), run("c", coda=50, jax=drifting), wrong
+    assert race(*unfit).speed_up("coda-jax") is None
+    assert race(run("a", coda=100, jax=110), *unfit).speed_up("coda-jax").text(".2f") == "1.10"
+
+
+def test_the_best_peer_may_win_and_is_in_fp8_only_against_fp8():
+    found = race(run("a", coda=100, fp8=80, jax=120, torch=95, plain_fp8=90, bare=10))
+    assert found.best_peer("coda-jax") == ("torch.compile", (0.95, 0.95, 0.95, 1))
+    assert found.best_peer("coda-jax, FP8") == ("Plain JAX, FP8", (1.125, 1.125, 1.125, 1))
+
+
+def test_a_marked_table_is_rewritten_and_the_rest_of_its_page_is_not(tmp_path):
+    page, records = tmp_path / "README.md", [run("a", coda=100, fp8=80, jax=120)]
+    page.write_text("Before\n<!-- results: headline FP8 -->\nold\n<!-- end -->\nAfter\n")
+    text = publish.pages(tmp_path, records)[page]
+    assert text.startswith("Before\n<!--") and text.endswith("-->\nAfter\n") and "old" not in text
+    assert "| coda-jax, FP8 | 1.50 | Plain JAX | 1.50 | 1 |" in text and "1.20" not in text
+    page.write_text(text)
+    assert not publish.pages(tmp_path, records)
+    with pytest.raises(ValueError, match="no steady result matches 'FP8'"):
+        publish.pages(tmp_path, [run("a", coda=100, jax=120)])
+
+
+def test_the_pages_show_the_figures_of_the_result_files():
+    stale = publish.pages(publish.ROOT, publish.load(publish.ROOT))
+    assert not list(stale), "run python -m benchmarks.publish"
+
+
+def test_results_of_the_first_release_open(tmp_path):
+    path = publish.ROOT / "docs/results/0.1.0-h100.json"
+    records = results.load(path)
+    assert results.fastest(records["loss/forward and backward"], "jax") == pytest.approx(46.1, 0.01)
+    report.main([str(path), "--kernels", "--chart", str(tmp_path / "chart.svg")])
+    assert "<svg" in (tmp_path / "chart.svg").read_text()
