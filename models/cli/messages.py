@@ -30,5 +30,6 @@ def as_messages() -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, MemoryError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        typer.echo(f"error: Out of memory. {error}\n{memory.ADVICE}", err=True)
+        advice = f"A smaller --batch-size or --length needs less. With train, {memory.ADVICE}"
+        typer.echo(f"error: Out of memory. {error}\n{advice}", err=True)
         raise typer.Exit(1) from error

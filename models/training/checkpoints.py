@@ -45,9 +45,13 @@ class Checkpoint:
     def latest(cls, run: Path) -> Self | None:
         """The last whole checkpoint in the folder of a run."""
         step = latest_step(run)
-        if step is None:
-            return None
-        folder = run.absolute() / "checkpoints" / str(step)
+        return None if step is None else cls.at(run / "checkpoints" / str(step))
+
+    @classmethod
+    def at(cls, folder: Path) -> Self:
+        """The checkpoint in `checkpoints/STEP`."""
+        folder = folder.absolute()
+        step = int(folder.name)
         with _reading(folder):
             stored = json.loads((folder / "run" / "metadata").read_bytes())
             version = stored.pop("version")

@@ -31,7 +31,8 @@ TRAINING_ONLY = ("eval_data", "eval_split", "eval_rows", "accumulate", "remat", 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvalOptions(Checked):
     model: Annotated[
-        str, Flag("The folder or hub id of a checkpoint or a PEFT adapter, or a run's folder.")
+        str,
+        Flag("A model or a PEFT adapter, by folder or hub id. Or a run, or its checkpoints/STEP."),
     ]
     batch_size: Annotated[int, Flag("Rows at a time, over all devices.", minimum=1)] = 8
     length: Annotated[
@@ -104,7 +105,9 @@ def _with_bar(sweep: Sweep, report: Report) -> Iterator[Batch]:
 
 
 def _find_checkpoint(folder: Path) -> Checkpoint | None:
-    """None if `folder` is not a run's."""
+    """None if `folder` is not a run's, or one of its checkpoints."""
+    if output.is_checkpoint(folder):
+        return Checkpoint.at(folder)
     if not output.is_run(folder):
         return None
     if (checkpoint := Checkpoint.latest(folder)) is None:

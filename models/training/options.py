@@ -68,6 +68,8 @@ class AdapterOptions(Checked):
                 object.__setattr__(self, field, names)
         if self.lora_rank and self.lora_alpha is None:
             object.__setattr__(self, "lora_alpha", 2.0 * self.lora_rank)
+        if self.lora_alpha == 0:
+            raise InputError("--lora-alpha must be more than 0.")
         if self.lora_rank and self.freeze:
             raise InputError("--lora-rank already freezes all but the adapters. Drop --freeze.")
 

@@ -12,7 +12,7 @@ from coda_jax.models.data.errors import InputError
 from coda_jax.models.data.tokenizer import Tokenizer
 from coda_jax.models.hf import checkpoint, loading
 from coda_jax.models.presets import PRESETS
-from coda_jax.models.training import memory
+from coda_jax.models.training import memory, output
 
 _SAMPLE_BYTES = 1 << 20
 
@@ -112,6 +112,11 @@ def find_origin(name: str) -> Origin:
         raise InputError(
             f"--model {name} is not a folder, a hub id such as owner/name, or one of the presets "
             f"{', '.join(presets)}."
+        )
+    if output.is_checkpoint(path) or (output.is_run(path) and not any(path.glob("*config.json"))):
+        raise InputError(
+            f"--model {name} belongs to a run. To resume the run, repeat its command. To start "
+            "another from its result, repeat its command with --export, and name that folder."
         )
     with as_input_error():
         if path.name == "config.json":

@@ -32,3 +32,9 @@ def claim(folder: Path, *, lock: bool) -> Iterator[None]:
 
 def is_run(folder: Path) -> bool:
     return (folder / _MARKER).is_file()
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether `folder` is `checkpoints/STEP` of a run."""
+    folder = folder.absolute()
+    return folder.name.isdecimal() and folder.is_dir() and is_run(folder.parent.parent)

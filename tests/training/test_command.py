@@ -105,6 +105,7 @@ def test_an_export_holds_the_result_and_can_be_fine_tuned(baseline, tmp_path):
         ({"text_field": "body"}, "notes.jsonl, line 1: the record has no field 'body'"),
         ({"data": SAMPLES, "output": SAMPLES / "run"}, "would be read as data"),
         ({"model": "llama"}, "one of the presets tiny, small, llama-3.2-1b"),
+        ({"model": SAMPLES / "run-v1"}, "belongs to a run"),
         ({"model": SAMPLES}, "has no config.json"),
         ({"model": SAMPLES / "micro"}, "has no tokenizer.json"),
         ({"model": SAMPLES / "micro", "tokenizer": "bytes"}, "model.safetensors"),

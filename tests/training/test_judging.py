@@ -127,7 +127,7 @@ def test_eval_of_a_run_and_of_its_export_equal_the_held_out_loss(baseline, tmp_p
     cpu = {"dtype": "float32"}
     assert evaluated(baseline.folder, **cpu) == pytest.approx((first, math.exp(first)), rel=1e-4)
     assert evaluated(export, length=16, batch_size=5, **cpu)[0] == pytest.approx(first, rel=1e-4)
-    assert evaluated(tmp_path, **cpu)[0] == pytest.approx(last, rel=1e-4)
+    assert evaluated(tmp_path / "checkpoints" / "2", **cpu)[0] == pytest.approx(last, rel=1e-4)
 
 
 def test_eval_opens_a_run_of_version_1():
