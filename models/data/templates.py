@@ -2,6 +2,9 @@
 
 import dataclasses
 import datetime
+import functools
+import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -117,15 +120,23 @@ class Renderer:
             messages, return_assistant_tokens_mask=True, tokenizer_kwargs={"verbose": False}
         )
 
-    def _apply(self, messages: list[Record], **options: object) -> Any:
+    def _apply(self, messages: list[Record], **options: Any) -> Any:
         variables = dict(self.variables)
         if taken := [key for key in variables if key in _RESERVED or key.startswith("return_")]:
             raise ValueError(f"'chat_template_kwargs' cannot set {taken[0]!r}.")
-        if self.date is not None:
-            variables["strftime_now"] = datetime.date.fromisoformat(self.date).strftime
+        source = self.source if self.date is None else _on_day(self.source, self.date)
         try:
             return self.auto.apply_chat_template(
-                messages, chat_template=self.source, **options, **variables
+                messages, chat_template=source, **options, **variables
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ValueError(f"the chat template fails on this conversation: {error}") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _on_day(source: str, date: str) -> str:
+    """`source` with its own `strftime_now`, since `transformers` passes a template no functions."""
+    day = datetime.date.fromisoformat(date)
+    codes = sorted(set(re.findall(r"%[-_]?[A-Za-z]", source)))
+    filters = "".join(f" | replace('{code}', {json.dumps(day.strftime(code))})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source

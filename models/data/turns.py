@@ -97,7 +97,7 @@ class Delimiters:
                 f"the chat template's text does not show where the assistant's {expected} "
                 f"messages start. {_ADVICE}"
             )
-        spans = []
+        spans: list[tuple[int, int]] = []
         closer = re.compile(_any_of(*self.closers))
         for this, following in itertools.zip_longest(opened, opened[1:]):
             start, more = this.end(), self._openers[this[0]]
