@@ -34,7 +34,7 @@ def read_config_file(path: Path, kinds: Mapping[str, type]) -> dict[str, str | l
     for name, value in named:
         if value is None:
             continue
-        repeats = list in map(typing.get_origin, typing.get_args(kinds[name]))
+        repeats = any(typing.get_origin(kind) is list for kind in typing.get_args(kinds[name]))
         items = value if repeats and isinstance(value, list) else [value]
         if not items or any(
             item is None or isinstance(item, list | dict | tuple) for item in items

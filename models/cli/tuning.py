@@ -12,7 +12,7 @@ import coda_jax as coda
 from coda_jax.models.data.errors import InputError
 from coda_jax.models.llama import Llama
 from coda_jax.models.training.flags import Checked, Flag
-from coda_jax.models.training.options import PrecisionName
+from coda_jax.models.training.options import PrecisionName, as_precision
 from coda_jax.models.training.origin import find_origin
 
 
@@ -24,6 +24,7 @@ class TuneOptions(Checked):
     length: Annotated[int, Flag("Tokens in a row.", minimum=1)] = 2048
     loss_chunk: Annotated[int | None, Flag("As for train.", minimum=1)] = None
     precision: Annotated[PrecisionName, Flag("As for train.")] = "none"
+    head_precision: Annotated[PrecisionName, Flag("As for train.")] = "none"
     seconds: Annotated[float, Flag("Of load for each config.")] = 0.8
 
 
@@ -33,8 +34,10 @@ def tune_model(options: TuneOptions) -> None:
     config = dataclasses.replace(config, num_hidden_layers=min(config.num_hidden_layers, 6))
     if coda.default_implementation() != "mosaic":
         raise InputError(f"Tuning needs a Hopper GPU, and this is {jax.devices()[0].device_kind}.")
-    precision = None if options.precision == "none" else options.precision
-    model = nnx.eval_shape(lambda: Llama(config, precision=precision, rngs=nnx.Rngs(0)))
+    blocks, head = map(as_precision, (options.precision, options.head_precision))
+    model = nnx.eval_shape(
+        lambda: Llama(config, precision=blocks, head_precision=head, rngs=nnx.Rngs(0))
+    )
     graph, params = nnx.split(model)
 
     def loss(params: nnx.State, tokens: jax.Array) -> jax.Array:

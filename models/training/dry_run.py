@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from coda_jax.models.training import memory
 from coda_jax.models.training.flags import flag
@@ -47,7 +48,7 @@ def _needs(plan: Plan, trainer: Trainer, available: int | None) -> tuple[int, bo
 
 def _advice(plan: Plan, available: int) -> str:
     """Adds options until the step fits. LoRA comes last, since it alone changes the result."""
-    starts = [({}, plan)]
+    starts: list[tuple[dict[str, int], Plan]] = [({}, plan)]
     if plan.origin.folder and not (plan.origin.adapter or plan.adapters.lora_rank or plan.done):
         lora = dataclasses.replace(plan, adapters=AdapterOptions(lora_rank=_LORA_RANK))
         starts.append(({"lora_rank": _LORA_RANK}, lora))
@@ -69,7 +70,7 @@ def _advice(plan: Plan, available: int) -> str:
     return "It needs a shorter --length, a smaller model, or more devices and --shard-parameters."
 
 
-def _savings(plan: Plan) -> Iterator[dict[str, int]]:
+def _savings(plan: Plan) -> Iterator[dict[str, Any]]:
     """Growing sets of options, those that cost the least time first."""
     devices, compute = len(plan.placement.devices), plan.compute
     rows = -(-plan.batching.batch_size // devices)

@@ -36,6 +36,8 @@ def bytes_on_device(tree: chex.ArrayTree) -> int:
 def peak_bytes(program: jax.stages.Compiled) -> int:
     """One device's arguments, results and temporary arrays, as the compiler laid them out."""
     sizes = program.memory_analysis()
+    if sizes is None:  # The backend does not say.
+        return 0
     kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return kept + sizes.temp_size_in_bytes
 

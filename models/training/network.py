@@ -1,7 +1,7 @@
 """A `Llama` as a function of its trained parameters, a flat dict by name, and its frozen ones."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +14,12 @@ from coda_jax.models.data.errors import InputError
 from coda_jax.models.hf import loading
 from coda_jax.models.llama import Llama
 from coda_jax.models.training.optimizer import Params
-from coda_jax.models.training.options import AdapterOptions, ComputeOptions
+from coda_jax.models.training.options import AdapterOptions, ComputeOptions, as_precision
 from coda_jax.models.training.origin import Origin, as_input_error
 from coda_jax.models.training.placement import Placement
 from coda_jax.models.training.step import COMPILER_OPTIONS, Batch, count_tokens
+
+type Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
 
 class Score(NamedTuple):
@@ -46,7 +48,7 @@ class Network:
         self._graph, *parts = nnx.split(model, nnx.Param, ...)
         trained, self.frozen = self.placement.describe(parts)
         self._structure = jax.tree.structure(trained)
-        self.trained = _by_name(trained)
+        self.trained: dict[str, Any] = _by_name(trained)
         self.frozen_shapes = {
             ".".join(map(str, path)): jax.ShapeDtypeStruct(held.get_value().shape, jnp.float32)
             for path, held in nnx.to_flat_state(self.frozen)
@@ -108,9 +110,9 @@ class Network:
         facts = [self.origin.name, f"{trained + frozen:,} parameters"]
         facts += [f"{trained:,} of them trained"] * bool(frozen and trained)
         facts.append("pretrained start" if self.origin.folder else "random start")
-        facts.append(
-            f"{self.compute.dtype}" + " with FP8 GEMMs" * (self.compute.precision != "none")
-        )
+        facts.append(f"{self.compute.dtype}")
+        facts += ["FP8 blocks"] * (self.compute.precision == "fp8")
+        facts += ["FP8 head"] * (self.compute.head_precision == "fp8")
         return ", ".join(facts)
 
     def _build(self) -> Llama:
@@ -135,7 +137,8 @@ def _arguments(options: ComputeOptions) -> dict[str, Any]:
     """The keywords of `Llama` that these options decide."""
     return {
         "dtype": jnp.dtype(options.dtype),
-        "precision": None if options.precision == "none" else options.precision,
+        "precision": as_precision(options.precision),
+        "head_precision": as_precision(options.head_precision),
         "implementation": options.implementation,
         "remat": options.remat,
     }

@@ -17,6 +17,11 @@ PrecisionName = Literal[coda.Precision, "none"]
 DType = Literal["bfloat16", "float32"]
 
 
+def as_precision(name: PrecisionName) -> coda.Precision | None:
+    """The library's argument for the value of a flag."""
+    return None if name == "none" else name
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelOptions:
     model: Annotated[
@@ -140,6 +145,9 @@ class ComputeOptions(Checked):
     ] = None
     precision: Annotated[
         PrecisionName, Flag("fp8 rounds the factors of the blocks' GEMMs to 8 bits.")
+    ] = "none"
+    head_precision: Annotated[
+        PrecisionName, Flag("fp8 does the same for the GEMMs of the loss head.")
     ] = "none"
     implementation: Annotated[
         Literal["mosaic", "xla"] | None, Flag("What runs the GEMMs.", "mosaic where it can run")

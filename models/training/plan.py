@@ -99,7 +99,8 @@ def make_plan(options: TrainOptions, devices: Sequence[jax.Device], report: Repo
     )
 
     by_flag = vars(batching) | vars(optimization) | vars(options.adapters)
-    by_flag |= {"packing": data.packing, "dtype": compute.dtype, "precision": compute.precision}
+    by_flag |= {"packing": data.packing, "dtype": compute.dtype}
+    by_flag |= {"precision": compute.precision, "head_precision": compute.head_precision}
     frozen = bool(origin.adapter or options.adapters.lora_rank or options.adapters.freeze)
     settings = make_settings(
         by_flag, origin.config, batches.identity | origin.digests(frozen=frozen)

@@ -3,6 +3,7 @@
 import dataclasses
 import fractions
 import math
+from typing import Any
 
 from coda_jax.models.data.errors import InputError
 from coda_jax.models.training.options import (
@@ -71,8 +72,11 @@ def make_optimization(
 ) -> Optimization:
     """A resumed run keeps its warm-up, `saved_warmup`, when its number of steps changes."""
     warmup = min(steps // 10, 2000) if saved_warmup is None else min(saved_warmup, steps)
-    given = {name: value for name, value in vars(options).items() if value is not None}
-    result = Optimization(steps, **{"learning_rate": default_rate, "warmup_steps": warmup} | given)
+    defaults = {"learning_rate": default_rate, "warmup_steps": warmup}
+    values: dict[str, Any] = {
+        name: defaults[name] if v is None else v for name, v in vars(options).items()
+    }
+    result = Optimization(steps, **values)
     if result.warmup_steps > steps:
         raise InputError(f"--warmup-steps {result.warmup_steps} exceeds --steps {steps}.")
     return result

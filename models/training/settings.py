@@ -28,6 +28,7 @@ _CHANGEABLE = (
     "clip_norm",
     "dtype",
     "precision",
+    "head_precision",
 )
 # What a run of format version 1 did, having no such options.
 _VERSION_1_RECIPE = {
@@ -79,8 +80,9 @@ def check_resume(saved: Settings, current: Settings, *, override: bool) -> list[
     """Refuses other settings, and returns the changes that `override` lets through."""
     # Fields that were added since the run began have their defaults.
     config = _as_json(dataclasses.asdict(LlamaConfig(**saved["config"])))
+    recipe = saved["recipe"] | {"head_precision": saved["recipe"].get("head_precision", "none")}
     allowed, refused = [], []
-    for group, values in (saved | {"config": config}).items():
+    for group, values in (saved | {"config": config, "recipe": recipe}).items():
         for name, old in values.items():
             new = current[group].get(name)
             if new == old:

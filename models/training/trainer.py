@@ -9,7 +9,7 @@ import numpy as np
 from coda_jax.models.llama import Llama
 from coda_jax.models.training import memory
 from coda_jax.models.training.checkpoints import Checkpoint
-from coda_jax.models.training.network import Network
+from coda_jax.models.training.network import Network, Shapes
 from coda_jax.models.training.optimizer import make_optimizer, make_schedule, moments, resumed_state
 from coda_jax.models.training.recipe import Optimization
 from coda_jax.models.training.step import Batch, Metrics, TrainState, make_train_step
@@ -18,7 +18,7 @@ from coda_jax.models.training.step import Batch, Metrics, TrainState, make_train
 class Trainer:
     """It compiles from shapes, so that a step's memory is known before `load` takes any."""
 
-    def __init__(self, network: Network, recipe: Optimization, batch: Batch) -> None:
+    def __init__(self, network: Network, recipe: Optimization, batch: Shapes) -> None:
         """`batch` describes the shapes and the shardings of each step's batch."""
         self.network, self._batch = network, batch
         self._optimizer, self._rate = make_optimizer(recipe), jax.jit(make_schedule(recipe))

@@ -44,7 +44,7 @@ def test_the_default_run_learns_without_the_extra(tmp_path):
     [
         [],
         ["--packing", "isolated", "--shard-parameters"],
-        ["--precision", "fp8", "--accumulate", "2", "--remat"],
+        ["--precision", "fp8", "--head-precision", "fp8", "--accumulate", "2", "--remat"],
         ["--precision", "fp8", "--lora-rank", "16", "--unfreeze", "embed_tokens,lm_head"],
     ],
 )

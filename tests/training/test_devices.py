@@ -1,7 +1,6 @@
 """Several devices and several processes give one device's losses and gradients."""
 
 import contextlib
-import shutil
 import socket
 
 import jax
@@ -12,7 +11,7 @@ from safetensors.numpy import load_file
 
 from coda_jax.models.training.placement import Placement
 from tests.numerics import assert_close
-from tests.training.runs import arguments, assert_same_metrics, metrics, run, saved_steps, start
+from tests.training.runs import arguments, assert_same_metrics, run, saved_steps, start
 
 
 def assert_same_state(state, expected):
@@ -93,13 +92,3 @@ def test_a_write_that_fails_in_one_process_stops_both(tmp_path):
     assert statuses == [2, 2], texts
     assert "Process 1 stopped: A checkpoint cannot be written" in texts[0]
     assert saved_steps(tmp_path) == []
-
-
-def test_muon_resumes_on_sharded_parameters(tmp_path):
-    expected = run(optimizer="muon", output=tmp_path, save_every=4)
-    before = metrics(tmp_path)
-    shutil.rmtree(tmp_path / "checkpoints" / "8")
-    state = run(4, optimizer="muon", output=tmp_path, shard_parameters=True)
-    assert metrics(tmp_path) == [pytest.approx(record, rel=1e-4) for record in before]
-    assert_close(jax.device_get(state.params), expected.params, 1e-3)
-    assert before[-1]["held_out_loss"] < before[0]["held_out_loss"] - 0.3

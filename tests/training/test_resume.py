@@ -94,15 +94,15 @@ def test_a_checkpoint_of_version_2_resumes_and_its_export_is_known(tmp_path):
     """Never write this sample again: it stands for the checkpoints that users have."""
     folder = shutil.copytree(SAMPLES / "run-v2", tmp_path / "run")
     assert saved_steps(folder) == [4]
-    run(**VERSION_2, output=folder, export=folder / "model")
+    run(4, **VERSION_2, shard_parameters=True, output=folder, export=folder / "model")
     assert_same_metrics(folder, SAMPLES / "run-v2")
     assert (folder / "model" / "model.safetensors").is_file()
 
 
 def test_the_precision_can_change_on_resume(baseline, halfway):
-    with pytest.raises(InputError, match=r"--precision was none and is fp8 \(--override"):
-        run(output=halfway, precision="fp8")
-    run(output=halfway, precision="fp8", accumulate=2, override=True)
+    with pytest.raises(InputError, match=r"--precision was none .*\n  --head-precision was none"):
+        run(output=halfway, precision="fp8", head_precision="fp8")
+    run(output=halfway, precision="fp8", head_precision="fp8", accumulate=2, override=True)
     found, expected = (
         [record["loss"] for record in metrics(folder) if "loss" in record]
         for folder in (halfway, baseline.folder)
