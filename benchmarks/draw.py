@@ -37,12 +37,12 @@ class Draw:
         """Stored `[outputs, inputs]`, as checkpoints and PyTorch have it."""
         return self.normal(outputs, inputs, scale=inputs**-0.5)
 
-    def parameters(self, shapes: Any) -> Any:
-        """A model's initial parameters: ones for its norms, and small matrices."""
+    def parameters(self, shapes: Any, norm_weight: float = 1.0) -> Any:
+        """A model's initial parameters: small matrices, and `norm_weight` in every vector."""
 
         def initial(x: jax.ShapeDtypeStruct) -> jax.Array:
             if x.ndim == 1:
-                return jnp.ones(x.shape, x.dtype)
+                return jnp.full(x.shape, norm_weight, x.dtype)
             return self.normal(*x.shape, scale=0.02, dtype=x.dtype)
 
         return jax.tree.map(initial, shapes)

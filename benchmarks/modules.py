@@ -6,10 +6,14 @@ from typing import Any
 from flax import nnx
 
 from benchmarks.draw import Draw
+from coda_jax.models.architecture import family_of
 
 
 def initial_parameters(build: Callable[..., Any]) -> Any:
-    return Draw(2).parameters(nnx.to_pure_dict(_abstract(build)[1]))
+    """Every norm's gain is 1. With Gemma's at 2, two right programs' gradients are unrelated."""
+    graph, state = _abstract(build)
+    offset = family_of(nnx.merge(graph, state).config).gain_offset
+    return Draw(2).parameters(nnx.to_pure_dict(state), norm_weight=1 - offset)
 
 
 def with_parameters(build: Callable[..., Any], params: Any) -> Any:

@@ -98,6 +98,8 @@ class Trial:
     def measure(self, worker: Worker | None) -> None:
         """Checks each candidate once, and then times them in turns, with those of `worker`."""
         self._check()
+        errors = {name: each["error"] for name, each in self.entries.items() if "error" in each}
+        print(f"{self.case.key}: checked, with errors {errors}", flush=True)
         bursts: dict[str, timing.Burst] = {
             name: functools.partial(self._burst, name) for name in self._alive()
         }
