@@ -69,8 +69,10 @@ def line_of(site: Site) -> str:
     modules = [sys.modules[name] for name in _LIBRARIES if name in sys.modules]
     folders = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in modules)
     folders += (contextlib.__file__, os.path.join(_PACKAGE, "fuse", ""))
-    for traceback in (eqn.source_info.traceback for eqn in site):
-        for frame in traceback.frames if traceback else []:
+    for eqn in site:
+        traceback = eqn.source_info.traceback
+        frames: Sequence[Any] = traceback.frames if traceback else ()
+        for frame in frames:
             if not frame.file_name.startswith(folders):
                 return f"{frame.file_name}:{frame.line_num}"
     return "an unknown line"
