@@ -86,6 +86,14 @@ def test_each_shipped_config(key, config):
         compare(key, config)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [16, 64])
+def test_many_rows_of_a_narrow_result(n):
+    x, w = normal(16384, 256), weight(256, n)
+    found = jax.jit(lambda x, w: coda.gemm(x, w, jnp.tanh, implementation="mosaic"))(x, w)
+    assert_close(found, reference(lambda x, w: jnp.tanh(x @ w), x, w), TOLERANCE[BF16])
+
+
 def test_each_shipped_config_fits_its_problem():
     def abstract(*shape, dtype=BF16, scale=1.0):
         return jax.ShapeDtypeStruct(shape, dtype)

@@ -27,6 +27,9 @@ RAGGED = {
         fp8_problem(1, 136, (1,), stores=(BYTE, BYTE_T)),
         GemmConfig(64, 128, 2, cluster=(1, 1), chunk=128),
     ),
+    # Results that are one swizzle wide, under tiles that reach past them.
+    "few-columns": (fp8_problem(200, 64, (128,), stores=(HALF, BYTE)), GemmConfig(128, 128, 2)),
+    "few-rows": (fp8_problem(40, 136, (128,), stores=(HALF_T, BYTE_T)), GemmConfig(128, 128, 2)),
     "tail": (
         fp8_problem(200, 136, (256,), ways=2, stores=(FULL,), tail=Depth(64, np.dtype(BF16))),
         GemmConfig(64, 128, 2),
