@@ -36,17 +36,26 @@ class Operands(NamedTuple):
     scalars: Sequence[jax.Array] = ()
 
 
+def _width(size: int, swizzle: int, covered: int) -> int:
+    """`size` in whole swizzles, and in at least two if the tiles reach past the first.
+
+    Mosaic drops a copy's index along a dimension of one swizzle. The copy engine then cannot tell
+    that a store lies in the margin, and writes it over the result.
+    """
+    return max(pl.align_to(size, swizzle), 2 * swizzle if covered > swizzle else 0)
+
+
 def _padded_shape(schedule: Schedule) -> tuple[int, int]:
     problem, chunk = schedule.problem, schedule.config.chunk
     swizzles = [swizzle_columns(chunk, t.dtype) for t in problem.tiles_in + problem.tiles_out]
     columns = max([COLUMN_MULTIPLE, *swizzles])
-    return pl.align_to(problem.m, ROW_MULTIPLE), pl.align_to(problem.n, columns)
+    return pl.align_to(problem.m, ROW_MULTIPLE), _width(problem.n, columns, schedule.covered[1])
 
 
 def _result(schedule: Schedule, out: TileOut) -> jax.ShapeDtypeStruct | None:
     """The padded array to allocate for `out`, if it needs one."""
     m, n = _padded_shape(schedule)
-    shape = (n, pl.align_to(m, FRAGMENT_ROWS)) if out.transposed else (m, n)
+    shape = (n, _width(m, FRAGMENT_ROWS, schedule.covered[0])) if out.transposed else (m, n)
     return jax.ShapeDtypeStruct(shape, out.dtype) if out.overwrites is None else None
 
 

@@ -84,19 +84,6 @@ class Staging:
         is_transposed = self.schedule.problem.tiles_out[i].transposed
         return self.out_gmem[i].at[window[::-1] if is_transposed else window]
 
-    def _may_store(self, i: int, at: Position) -> jax.Array | bool:
-        """False for a fragment in the margin, where the copy engine would not discard it.
-
-        If a result's rows are one swizzle wide, Mosaic drops the index along them. A store past
-        their end would then land on the result itself.
-        """
-        row, column = self.origin(at)
-        if self.schedule.problem.tiles_out[i].transposed:
-            start, width = row, FRAGMENT_ROWS
-        else:
-            start, width = column, self.schedule.config.chunk
-        return self.out_gmem[i].shape[1] > width or start == 0
-
     def _loaded(self, at: Position) -> Ref:
         slots = self.schedule.config.in_slots
         warpgroup, slot = self._slot(at, slots)
@@ -122,8 +109,7 @@ class Staging:
                 buffer[slot] = value.astype(buffer.dtype)
         plgpu.commit_smem()
         for i, buffer in enumerate(self.out_smem):
-            copy = functools.partial(plgpu.copy_smem_to_gmem, buffer.at[slot], commit_group=False)
-            pl.when(self._may_store(i, at))(functools.partial(copy, self._result(i, at)))
+            plgpu.copy_smem_to_gmem(buffer.at[slot], self._result(i, at), commit_group=False)
         plgpu.commit_smem_to_gmem_group()
 
     def start(self) -> None:
