@@ -121,12 +121,7 @@ class _StageBackward:
         d_accs = {leaf.params[0]: n for leaf, n in cotangents.items() if leaf.op == "accumulator"}
         if self.detached:
             d_accs = {way: self.detached.without(node) for way, node in d_accs.items()}
-        uses = self._uses(list(d_accs))
-        if tops := bounds.tops(list(d_accs.values()), host, self.operands, self.stage):
-            self._store_in_fp8(list(d_accs.values()), [use for (use,) in uses], tops)
-        else:
-            for node, readers in zip(d_accs.values(), uses, strict=True):
-                self._store_accumulator(node, readers)
+        self._store_accumulators(d_accs, host)
         for leaf, node in cotangents.items():
             if leaf.op == "operand":
                 self._store_operand(leaf, node)
@@ -188,14 +183,20 @@ class _StageBackward:
             [Output(node, kind, array_type(var).dtype)], self.gradients.of[var].arrays.append
         )
 
-    def _store_accumulator(self, node: Node, uses: Sequence[Use]) -> None:
-        d_acc, top = Output(node, Kind.TILE, self.stage.dtype), largest(node)
-        for use in uses:
-            if use.is_fp8:
-                receive = functools.partial(self.gradients.add_for_fp8, use)
-                self._store([d_acc, Output(top, Kind.ROW, FLOAT)], receive)
-            else:
+    def _store_accumulators(self, d_accs: Mapping[int, Node], host: Sequence[Pending]) -> None:
+        """Stores each accumulator's cotangent in the forms that its products read."""
+        by_way = zip(d_accs.values(), self._uses(list(d_accs)), strict=True)
+        uses = [(node, use) for node, readers in by_way for use in readers]
+        nodes = [node for node, use in uses if use.is_fp8]
+        if tops := bounds.tops(nodes, host, self.operands, self.stage):
+            self._store_in_fp8(nodes, [use for _, use in uses if use.is_fp8], tops)
+        for node, use in uses:
+            d_acc = Output(node, Kind.TILE, self.stage.dtype)
+            if not use.is_fp8:
                 self._store([d_acc], functools.partial(self.gradients.add, use))
+            elif not tops:
+                receive = functools.partial(self.gradients.add_for_fp8, use)
+                self._store([d_acc, Output(largest(node), Kind.ROW, FLOAT)], receive)
 
     def _store_in_fp8(
         self, nodes: Sequence[Node], uses: Sequence[Use], tops: Sequence[jax.Array]

@@ -45,10 +45,10 @@ _MARGIN = 1.02  # For the rounding of the saved tiles, and of the tensor cores' 
 def needed(pullback: Pullback, args: Arguments[Var]) -> dict[str, Output]:
     """What the forward must find for `tops`. Nothing, unless the cotangent is worth a bound.
 
-    It is if the stage is FP8 alone, and has more columns than its input.
+    It is if the stage is FP8, and has more columns than its input.
     """
     stage = pullback.stage
-    if stage.precision is None or len(args.terms) != 1:
+    if stage.precision is None:
         return {}
     pairs = zip(pullback.wanted, pullback.full, strict=True)
     nodes = [node for i, node in pairs if i < stage.ways]

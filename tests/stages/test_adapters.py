@@ -133,6 +133,8 @@ def test_the_base_is_read_in_place_and_siblings_share_one_projection(precision):
     found = coda.explain(step, x, adapters)
     assert sum(launch.name.startswith("coda_low_rank") for launch in found.forward) == 4
     assert not [kept for kept in found.saved if kept.shape in {w.shape for w in base.values()}]
+    casts = [launch.loads[0] for launch in found.backward if launch.name.startswith("coda_cast")]
+    assert "bfloat16[32,256]" not in casts, "the widest gradient has a pass"
     gradients = [launch.shape for launch in found.backward if "weight_gradient" in launch.name]
     assert len(gradients) == 9 and all(64 in shape[:2] for shape in gradients)
     assert not [
