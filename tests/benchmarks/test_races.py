@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import json
 import os
+import re
 import xml.etree.ElementTree
 
 import jax
@@ -82,7 +83,8 @@ def test_each_kernel_is_cut_out_alone_at_its_real_shape():
     for case in levels.CASES["kernels"](Settings(implementation="mosaic")):
         ours = case.candidates[0]
         program = str(jax.make_jaxpr(ours.fn)(*programs.argument_shapes(case, ours)))
-        assert program.count("name=coda_") == 2, case.name  # The launch, and its kernel.
+        assert len(set(re.findall(r"name=(coda_\w+)", program))) == 1, case.name
+        assert program.count("coda_precompile[") == 1, case.name  # One follows each launch.
         assert "dot_general" not in program, case.name
 
 

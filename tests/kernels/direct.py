@@ -86,7 +86,7 @@ def launcher(problem, config, implementation, name="coda_direct"):
 
 @functools.partial(jax.jit, static_argnums=0)
 def expected(problem, arrays):
-    a, b, tiles, [scale], _ = jax.tree.map(lambda x: x.astype(F32), arrays)
+    a, b, tiles, [scale], *_ = jax.tree.map(lambda x: x.astype(F32), arrays)
     accumulators = [
         sum(jnp.dot(x, ws[way].T, precision="highest") for x, ws in zip(a, b, strict=True))
         for way in range(problem.ways)

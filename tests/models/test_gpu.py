@@ -13,6 +13,7 @@ import pytest
 from flax import nnx
 
 from coda_jax.models import Llama, layers, reference
+from coda_jax.models.architecture import family_of
 from coda_jax.models.layers.attention import Attention
 from coda_jax.models.presets import PRESETS
 from tests.models.helpers import (
@@ -88,14 +89,21 @@ def test_the_block_is_within_twice_the_error_of_plain_jax(family, dtype):
     assert_within_twice(f"{family} block in {dtype}", block_results(block, x), plain, exact)
 
 
+def with_gains_near_one(config, **options):
+    """Gemma adds 1 to a norm's weight. Gains of 2 would give plain bfloat16 an error of 0.09."""
+    model, offset = build(config, **options), family_of(config).gain_offset
+    params = layers.parameters(model)
+    return bind(model, jax.tree.map(lambda x: x - offset if x.ndim == 1 else x, params))
+
+
 def assert_like_its_xla_path(family, precision, prepare):
     config, data = FAMILIES[family], batch(FAMILIES[family], ROWS)
     options = {"dtype": jnp.bfloat16, "precision": precision}
     found, plain = (
-        token_losses(prepare(build(config, implementation=name, **options)), *data)
+        token_losses(prepare(with_gains_near_one(config, implementation=name, **options)), *data)
         for name in ("mosaic", "xla")
     )
-    exact = reference_token_losses(prepare(build(config)), *data)
+    exact = reference_token_losses(prepare(with_gains_near_one(config)), *data)
     title = f"{family} model in {precision or 'bfloat16'} against its XLA path"
     assert_within_twice(title, found, plain, exact, precision)
 

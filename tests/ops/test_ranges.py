@@ -34,7 +34,8 @@ def test_a_norm_keeps_a_float16_cotangent_in_range(implementation):
     x, w, gain, dy = normal(16, 64, dtype=F32), weight(64, 64, F16), jnp.ones(64), normal(16, 64)
 
     def gradient(linear, x, w, dy):
-        return jax.vjp(functools.partial(linear, x), w)[1](dy)[0]
+        y, pullback = jax.vjp(functools.partial(linear, x), w)
+        return y, pullback(dy)
 
     @functools.cache
     def build(implementation):
