@@ -54,10 +54,11 @@ def save(races: Sequence[Race], path: pathlib.Path) -> None:
     height, cut = min((max(end, ends[-1] - end), i) for i, end in enumerate(ends, 1))
     columns = list(filter(None, (shown[:cut], shown[cut:])))
     figure = Figure(figsize=(4.8 * len(columns), 0.5 + _ROW_INCHES * height), layout="constrained")
-    for column, cell in zip(columns, figure.add_gridspec(1, len(columns)), strict=True):
+    cells = figure.add_gridspec(1, len(columns))
+    for number, column in enumerate(columns):
         rows = [len(_bars(race)) for race in column]
         spare = height - sum(rows) - _TITLE_ROWS * len(rows)
-        grid = cell.subgridspec(len(rows) + 1, 1, height_ratios=[*rows, spare + 1e-3])
+        grid = cells[number].subgridspec(len(rows) + 1, 1, height_ratios=[*rows, spare + 1e-3])
         for index, race in enumerate(column):
             _draw(figure.add_subplot(grid[index]), race, right)
     cards = ", ".join(sorted({race.card for race in shown}))

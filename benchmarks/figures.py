@@ -51,15 +51,15 @@ type Run = dict[str, Entry]
 """The contenders of one run by label: each of our variants, and each peer's fastest."""
 
 
-def label_of(name: str, entry: Entry) -> str | None:
+def _label_of(name: str, entry: Entry) -> str | None:
     """What the pages call a candidate, or None if they leave it out."""
     return _OURS.get(name) if entry["peer"] == "coda" else _PEERS[entry["peer"]]
 
 
-def _contenders(record: Record) -> Run:
+def contenders(record: Record) -> Run:
     found: Run = {}
     for name, entry in record["candidates"].items():
-        if entry["status"] == "ok" and "ms" in entry and (label := label_of(name, entry)):
+        if entry["status"] == "ok" and "ms" in entry and (label := _label_of(name, entry)):
             found[label] = min(found.get(label, entry), entry, key=lambda each: each["ms"])
     return found
 
@@ -85,7 +85,7 @@ class Race:
 
     def entries(self) -> Run:
         """Each contender that has a steady time, with its latest entry. Ours come first."""
-        pairs = [pair for record in self.records for pair in _contenders(record).items()]
+        pairs = [pair for record in self.records for pair in contenders(record).items()]
         found = {label: entry for label, entry in pairs if self._is_steady(entry)}
         order = (*_OURS.values(), *_PEERS.values())
         return {label: found[label] for label in order if label in found}
@@ -115,7 +115,7 @@ class Race:
         """`value` of these contenders' entries. A machine counts once, however many its runs."""
         by_machine = collections.defaultdict(list)
         for record in self.records:
-            run = _contenders(record)
+            run = contenders(record)
             if all(label in run and self._is_steady(run[label]) for label in labels):
                 by_machine[record.get("machine")].append(value(*(run[each] for each in labels)))
         values = [statistics.median(each) for each in by_machine.values()]

@@ -42,7 +42,7 @@ def _headline(race: Race) -> Iterator[tuple[str, Row]]:
                 "Case": _case(race),
                 "": label,
                 "Over plain JAX in bf16": _text(race.speed_up(label), ".2f"),
-                "Best peer": best[0],
+                "Best peer that ran": best[0],
                 "Over it": best[1].text(".2f"),
                 "Machines": str(best[1].machines),
             }
@@ -59,7 +59,7 @@ def _times(race: Race) -> Iterator[tuple[str, Row]]:
         row = {
             "Case": race.name,
             "": label,
-            "ms": ms.text(".1f" if ms.median > 20 else ".2f"),
+            "ms": ms.text(".1f"),
             "Speed-up": "1" if label == PLAIN else _text(race.speed_up(label), ".3f"),
             "Temporaries, GiB": _gib(entry.get("temporary_bytes")),
             "Peak, GiB": _gib(tables.peak_bytes(entry) if is_lora else None),
@@ -75,28 +75,31 @@ def _speed_ups(race: Race) -> Iterator[tuple[str, Row]]:
         others = [label for label in race.entries() if label != PLAIN]
         cells = {label: _text(race.speed_up(label), ".2f") for label in others}
         if cells.get(figures.OURS):
-            yield "", {"Case": race.name, "Plain JAX, ms": plain.text("#.3g")} | cells
+            yield "", {"Case": race.name, "Plain JAX, ms": plain.text(".3g")} | cells
 
 
 def _profile(race: Race) -> Iterator[tuple[str, Row]]:
-    """The latest profile of each candidate, in milliseconds for each kind of kernel."""
+    """The latest profile of each contender, in milliseconds for each kind of kernel."""
     entries = {
-        name: entry
+        label: entry
         for record in race.records
-        for name, entry in record["candidates"].items()
-        if "breakdown" in entry and entry["status"] == "ok"
+        for label, entry in figures.contenders(record).items()
+        if "breakdown" in entry
     }
-    for name, entry in entries.items():
-        if label := figures.label_of(name, entry):
-            kinds = tables.time_by_kind(entry["breakdown"]).items()
-            yield label, {"Case": _case(race), "": label} | {k: f"{ms:.1f}" for k, ms in kinds}
+    for label, entry in entries.items():
+        kinds = tables.time_by_kind(entry["breakdown"]).items()
+        yield label, {"Case": _case(race), "": label} | {k: f"{ms:.1f}" for k, ms in kinds}
 
 
-def _latest(race: Race) -> Iterator[tuple[str, Row]]:
-    """The case's own table, as its last run printed it."""
-    columns, *rows = tables.candidates(race.records[-1])
-    for cells in rows:
-        yield cells[0], {"Case": race.name} | dict(zip(columns, cells, strict=True))
+def _losses(race: Race) -> Iterator[tuple[str, Row]]:
+    """One row for a convergence run: its last held-out loss in each precision."""
+    if race.level == results.CONVERGENCE:
+        entries = race.records[-1]["candidates"].items()
+        curves = {name: results.held_out(e) for name, e in entries if e["status"] == "ok"}
+        (first, baseline), *others = curves.items()
+        steps = max(baseline)
+        row = {"Case": race.name, "Steps": f"{steps:,}", first: f"{baseline[steps]:.4f}"}
+        yield "", row | {name: f"{c[steps] / baseline[steps] - 1:+.2%}" for name, c in others}
 
 
 _KINDS: dict[str, Callable[[Race], Iterator[tuple[str, Row]]]] = {
@@ -104,7 +107,7 @@ _KINDS: dict[str, Callable[[Race], Iterator[tuple[str, Row]]]] = {
     "times": _times,
     "speedups": _speed_ups,
     "profile": _profile,
-    "latest": _latest,
+    "losses": _losses,
 }
 
 
@@ -153,7 +156,9 @@ def main(argv: Sequence[str] | None = None, root: pathlib.Path = ROOT) -> None:
         records = load(root)
         changed = pages(root, records)
         charted = [race for race in figures.races(records) if race.level in _CHARTED]
-        chart.save(charted, root / "docs/benchmark.svg")
+        chart.save(
+            sorted(charted, key=lambda race: "llama" not in race.name), root / "docs/benchmark.svg"
+        )
         curves.save(records, root / "docs/convergence.svg")
     except (OSError, ValueError) as error:
         parser.error(str(error))

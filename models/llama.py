@@ -153,6 +153,7 @@ class Llama(nnx.Module):
         if segment_ids is not None:
             ignored = head_options.get("ignore_index", IGNORED)
             labels = jnp.where(counted(labels, jnp.asarray(segment_ids), ignored), labels, ignored)
+        head_options.setdefault("precision", self.head_precision)
         return coda.linear_cross_entropy(
             x,
             self._head(),
@@ -161,7 +162,7 @@ class Llama(nnx.Module):
             reduction=reduction,
             transposed=True,
             implementation=self.implementation,
-            **{"precision": self.head_precision} | head_options,
+            **head_options,
         )
 
     @classmethod

@@ -61,8 +61,11 @@ def _case(name: str, settings: Settings) -> Case:
     def parts(prepare: Prepare, **options: Any) -> tuple[nnx.GraphDef[Llama], Tree, Tree]:
         build = functools.partial(Llama, config, implementation=settings.implementation, **options)
         model = prepare(with_parameters(build, initial_parameters(build)))
-        graph, trained, frozen = nnx.split(model, nnx.Param, ...)
-        return graph, trained, frozen
+        return (
+            nnx.graphdef(model),
+            nnx.state(model, nnx.Param),
+            nnx.state(model, nnx.Not(nnx.Param)),
+        )
 
     def ours(variant: str, prepare: Prepare, **options: Any) -> Candidate:
         def arrange(batches: jax.Array) -> tuple[State, jax.Array, Tree]:

@@ -63,6 +63,16 @@ def test_a_marked_table_is_rewritten_and_the_rest_of_its_page_is_not(tmp_path):
         publish.pages(tmp_path, [run("a", coda=100, jax=120)])
 
 
+def test_a_convergence_run_gives_its_last_losses_against_the_first_precisions():
+    def entry(*losses):
+        points = zip((0, 1500), losses, strict=True)
+        return {"status": "ok", "curve": [{"step": s, "held_out": loss} for s, loss in points]}
+
+    record = run("a") | {"level": results.CONVERGENCE}
+    record["candidates"] = {"bf16": entry(9.0, 4.0), "fp8": entry(9.5, 4.02)}
+    assert "| 1,500 | 4.0000 | +0.50% |" in publish.table("losses", "toy", [record])
+
+
 def test_the_pages_show_the_figures_of_the_result_files():
     stale = publish.pages(publish.ROOT, publish.load(publish.ROOT))
     assert not list(stale), "run python -m benchmarks.publish"
