@@ -115,18 +115,17 @@ class Assembly:
             self._read(found.labels, rows, inputs),
             vocabulary,
         )
-        given = (Symbol.NLL, Symbol.BEST, Symbol.PICKED, Symbol.TOTAL, Symbol.LOGSUMEXP)
+        from_stats = (Symbol.BEST, Symbol.TOP, Symbol.LOGSUMEXP)
+        given = (Symbol.NLL, Symbol.PICKED, Symbol.TOTAL, *from_stats)
         values = {symbol: _fresh(rows, np.float32) for symbol in given}
         used = set().union(*map(softmax.atoms, (one.polynomial for one in found.formulas.values())))
-        has_stats, measured = (
-            Symbol.BEST in used or Symbol.LOGSUMEXP in used,
-            _fresh(rows, np.float32),
-        )
+        has_stats, measured = not used.isdisjoint(from_stats), _fresh(rows, np.float32)
         results = [values[Symbol.NLL], *([measured, values[Symbol.BEST]] if has_stats else [])]
         self.add(loss_calls.Head(logits, has_stats, self._implementation), inputs, results, at)
-        for symbol in (Symbol.PICKED, Symbol.TOTAL):
-            op: Op = loss_calls.OneLogit(logits, symbol is Symbol.TOTAL)
-            self.add(op, inputs, [values[symbol]], at)
+        for symbol in (Symbol.PICKED, Symbol.TOTAL, Symbol.TOP):
+            op: Op = loss_calls.OneLogit(logits, symbol)
+            best = [values[Symbol.BEST]] if symbol is Symbol.TOP else []
+            self.add(op, [*inputs, *best], [values[symbol]], at)
         parts = [measured, values[Symbol.NLL], values[Symbol.PICKED]]
         self.add(loss_calls.LogSumExp(), parts, [values[Symbol.LOGSUMEXP]], at)
 

@@ -178,11 +178,29 @@ def _integer_key(equation: Equation) -> Hashable:
 
 def _complex_factors(value: Value) -> list[Value] | None:
     """`a`, `b` and `c`, if `value` is `complex(a, b) * c`: RoPE, as some write it."""
-    if value.maker and value.maker.name == "mul":
-        for pair, other in (value.maker.inputs, value.maker.inputs[::-1]):
-            if pair.maker and pair.maker.name == "complex" and other.dtype == pair.dtype:
-                return [*pair.maker.inputs, other]
+    for pair, other in _either_way(value, "mul"):
+        if other.dtype == pair.dtype and (parts := _complex_parts(pair)):
+            return [*parts, other]
     return None
+
+
+def _complex_parts(value: Value) -> list[Value] | None:
+    """`a` and `b`, if `value` is `complex(a, b)` or `a + 1j * b`."""
+    if value.maker and value.maker.name == "complex":
+        return value.maker.inputs
+    for real, product in _either_way(value, "add"):
+        for unit, imaginary in _either_way(product, "mul"):
+            casts = [x.maker for x in (real, imaginary) if x.maker and x.shape == value.shape]
+            parts = [cast.inputs[0] for cast in casts if cast.name == "convert_element_type"]
+            if unit.is_literal and unit.data == 1j and sum(x.dtype in FLOATS for x in parts) == 2:
+                return parts
+    return None
+
+
+def _either_way(value: Value, name: str) -> list[list[Value]]:
+    """The two operands in both orders, if `value` is the result of a `name`."""
+    made = value.maker
+    return [made.inputs, made.inputs[::-1]] if made and made.name == name else []
 
 
 _COMPLEX_PARTS = {

@@ -111,7 +111,7 @@ def join_edges(equation: Equation) -> tuple[int, list[int]]:
     return axis, [0, *itertools.accumulate(x.shape[axis] for x in equation.inputs)]
 
 
-def _reduction(equation: Equation, result: int, operand: int) -> Layout:
+def reduction(equation: Equation, result: int, operand: int) -> Layout:
     return Layout(_without(_strides(equation), equation.params["axes"]))
 
 
@@ -171,9 +171,9 @@ RULES: dict[str, Rule] = {
     **VIEWS,
     **dict.fromkeys(MARKS | MAPS | {"rev"}, _elementwise),
     **dict.fromkeys(JOINS, _join),
-    "argmax": _reduction,
+    "argmax": reduction,
     "dot_general": _dot,
-    "reduce_sum": _reduction,
+    "reduce_sum": reduction,
 }
 
 

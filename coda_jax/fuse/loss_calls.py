@@ -105,10 +105,10 @@ class LogSumExp(Op):
 
 @dataclasses.dataclass(frozen=True)
 class OneLogit(Op):
-    """Each row's logit of its label, or with `summed`, the sum of its logits. It takes no GEMM."""
+    """Each row's PICKED, TOTAL or TOP, with no GEMM. For TOP, the last input is BEST."""
 
     logits: Logits
-    summed: bool
+    symbol: Symbol
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         logits, norm = self.logits, self.logits.linear.norm(args)
@@ -122,7 +122,7 @@ class OneLogit(Op):
             norm: RMSNorm | None,
         ) -> jax.Array:
             def column(array: jax.Array, axis: int) -> jax.Array:
-                if self.summed:
+                if self.symbol is Symbol.TOTAL:
                     return lax.broadcast(array.sum(axis, dtype=jnp.float32), labels.shape)
                 return jnp.moveaxis(array, axis, 0)[labels].astype(jnp.float32)
 
@@ -130,8 +130,10 @@ class OneLogit(Op):
             z = (x * column(w, axis)).sum(-1) + (0 if bias is None else column(bias, 0))
             return z if logits.cap is None else logits.cap * jnp.tanh(z / logits.cap)
 
-        rows = plain(args[0]), logits.clipped_labels(args)
-        return [over_rows(compute, rows, (*logits.weight_and_bias(args), norm))]
+        is_top = self.symbol is Symbol.TOP
+        rows = plain(args[0]), args[-1] if is_top else logits.clipped_labels(args)
+        found = over_rows(compute, rows, (*logits.weight_and_bias(args), norm))
+        return [lax.stop_gradient(found) if is_top else found]
 
 
 def _normalised(x: jax.Array, norm: RMSNorm) -> jax.Array:

@@ -45,6 +45,7 @@ class Symbol(enum.Enum):
     TOTAL = enum.auto()  # The sum of the logits.
     NLL = enum.auto()  # LOGSUMEXP - PICKED.
     BEST = enum.auto()  # The column of the largest logit.
+    TOP = enum.auto()  # The largest logit, under `stop_gradient`.
     VALID = enum.auto()  # 1 if the label is within the vocabulary, or else 0.
     POISON = enum.auto()  # 0 if it is, or else NaN.
 
@@ -56,7 +57,7 @@ class Exp(NamedTuple):
 type Atom = Symbol | Exp | Term
 type Polynomial = dict[frozenset[Atom], float]
 
-_LINEAR = {Symbol.LOGITS, Symbol.LOGSUMEXP, Symbol.PICKED, Symbol.TOTAL, Symbol.NLL}
+_LINEAR = {Symbol.LOGITS, Symbol.LOGSUMEXP, Symbol.PICKED, Symbol.TOTAL, Symbol.NLL, Symbol.TOP}
 _NO_LOSS = "it needs the logits themselves"
 _ONE: frozenset[Atom] = frozenset()
 
@@ -222,7 +223,9 @@ class Reader:
             return self._one_hot(*args)
         if name == "convert_element_type" and (is_float or args[0].value.dtype == bool):
             return self.read(args[0])
-        if name == "stop_gradient" and is_free:
+        if name == "stop_gradient" and not is_free:
+            return self._top(terms.source(args[0]))
+        if name == "stop_gradient":
             inner = self.read(args[0])
             if not any(isinstance(one, Term) for one in atoms(inner)):
                 return inner
@@ -237,6 +240,17 @@ class Reader:
         if name not in _ARITHMETIC or not is_float:
             raise UnprovenError(_NO_LOSS)
         return _ARITHMETIC[name](*map(self.read, args))
+
+    def _top(self, term: Term) -> Polynomial:
+        """A maximum that has a gradient is left alone: JAX shares that among equal logits."""
+        equation = term.value.maker
+        if equation is None or equation.name != "reduce_max":
+            raise UnprovenError(_NO_LOSS)
+        columns = terms.operand(term, 0, tuple(sorted(equation.params["axes"])), layouts.reduction)
+        if self.read(columns) != atom(Symbol.LOGITS):
+            raise UnprovenError(_NO_LOSS)
+        self._use_width(count(columns.place.lanes))
+        return atom(Symbol.TOP)
 
     def _as_logits(self, term: Term) -> Logits | None:
         form = terms.form_of(term)

@@ -78,11 +78,13 @@ class Sum(NamedTuple):
     width: int
 
 
-def operand(term: Term, number: int = 0, reduced: Shape = ()) -> Term:
+def operand(
+    term: Term, number: int = 0, reduced: Shape = (), rule: layouts.Rule = layouts.layout
+) -> Term:
     """An operand of the term's equation. Its axes `reduced` become the lanes."""
     equation = term.value.maker
     assert equation is not None
-    strides, offset = layouts.layout(equation, equation.outputs.index(term.value), number)
+    strides, offset = rule(equation, equation.outputs.index(term.value), number)
     value = equation.inputs[number]
     place = mapped(term.place, term.value.shape, strides, offset)
     if lanes := along(value.shape, reduced):

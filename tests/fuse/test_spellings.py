@@ -40,13 +40,14 @@ def halves(q, phases=PHASES):
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
 
-def as_complex(q):
-    z = lax.complex(q[..., ::2], q[..., 1::2]) * np.exp(1j * PHASES)
+def as_complex(q, pair=lax.complex):
+    z = pair(q[..., ::2], q[..., 1::2]) * np.exp(1j * PHASES)
     return jnp.stack([z.real, z.imag], -1).reshape(q.shape)
 
 
 ROTATIONS = {
     "complex": as_complex,
+    "times 1j": lambda q: as_complex(q, lambda a, b: a + 1j * b),
     "partial": lambda q: jnp.concatenate([halves(q[..., :16], PHASES[..., :8]), q[..., 16:]], -1),
     "a scale for each head": lambda q: halves(q) * np.arange(1.0, 1 + HEADS)[:, None],
     "dynamic slice": lambda q: halves(lax.dynamic_slice_in_dim(q, 2, 2, 1)),
@@ -63,7 +64,15 @@ def padded_vocabulary_with_z_loss(z, _):
     return jnp.where(LABELS < 90, cross_entropy(z, LABELS), 0) + jax.nn.logsumexp(z, -1) ** 2
 
 
+def from_shifted_logits(z, _):
+    """One label is -1. In its row the shift does not cancel."""
+    z -= lax.stop_gradient(z.max(-1, keepdims=True))
+    return jnp.log(jnp.exp(z).sum(-1)) - (z * jax.nn.one_hot(LABELS - 1, COLUMNS)).sum(-1)
+
+
 LOSSES = {
+    "shifted": from_shifted_logits,
+    "shifted and capped": lambda z, g: from_shifted_logits(2 * jnp.tanh(z / 2), g),
     "padded": padded_vocabulary_with_z_loss,
     "learned temperature": lambda z, g: cross_entropy(z * jnp.exp(g[0]), LABELS),
     "einsum": lambda z, _: jnp.einsum(
