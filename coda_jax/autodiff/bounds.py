@@ -31,7 +31,7 @@ from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.intervals import Interval, Numbers, Unbounded, interval
 from coda_jax.ir.program import Output
 from coda_jax.runtime import fp8
-from coda_jax.runtime.product import LAST, Factor, Pair, combined
+from coda_jax.runtime.product import Pair, combined
 from coda_jax.stages.stage import Arguments, Stage
 
 _TOP = "largest_saved"
@@ -95,14 +95,10 @@ def tops(
 
 def _row_bound(pair: Pair) -> jax.Array:
     """For each row of a product, a bound on its elements."""
-
-    def lengths(factor: Factor) -> jax.Array:
-        axis = -1 if factor.contracted == LAST else 0
-        return jnp.sqrt(jnp.square(factor.values.astype(FLOAT)).sum(axis))
-
     left, (right,) = pair
+    longest = right.lengths().max() if right.longest is None else right.longest
     scale = combined(left.scale, right.scale)
-    return lengths(left) * lengths(right).max() * (1.0 if scale is None else scale)
+    return left.lengths() * longest * (1.0 if scale is None else scale)
 
 
 def _leaves(nodes: Sequence[Node]) -> list[Node]:

@@ -88,7 +88,8 @@ class _Forward:
             case statistic.Statistic():
                 results, record = [statistic.from_cache(*args)], args[0] if is_active else None
             case Quantise(stage=stage):
-                results = _quantise(stage, *args, both=bool(self.active))
+                weight = _quantise(stage, *args, both=bool(self.active))
+                results = [weight.nk, weight.kn, weight.scale]
             case Plain() as op if is_active:
                 results, record = self._differentiated(op, step.args, args)
             case Plain(fn=fn):

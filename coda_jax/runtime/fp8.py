@@ -34,19 +34,22 @@ type Factors = tuple[jax.Array | None, jax.Array | None]  # For each row, and fo
 class QuantisedWeight[T](NamedTuple):
     """A weight as `[N, K]` for the forward product and as `[K, N]` for the input's gradient.
 
-    Where one of the two is None, the other is transposed when it is needed.
+    Where one of the two is None, the other is transposed when it is needed. A weight that
+    will not change keeps the `longest` norm of a row of `kn`, which bounds its input's gradient.
     """
 
     nk: T | None
     kn: T | None
     scale: T
+    longest: T | None = None
 
 
 def weight_factor(w: QuantisedWeight[jax.Array], backward: bool = False) -> Factor:
     own, other = (w.kn, w.nk) if backward else (w.nk, w.kn)
     values, contracted = (other, FIRST) if own is None else (own, LAST)
     assert values is not None
-    return Factor(values, contracted, w.scale, "the weight's maximum")
+    longest = w.longest if backward else None
+    return Factor(values, contracted, w.scale, "the weight's maximum", longest)
 
 
 def row_tops(x: jax.Array) -> jax.Array:
@@ -144,7 +147,7 @@ def quantise_once(w: jax.Array, transposed: bool) -> QuantisedWeight[jax.Array]:
     scale = _weight_scale(w)
     values = (w.astype(FLOAT) * (1 / scale)).astype(FP8)
     nk, kn = (values, values.T) if transposed else (values.T, values)
-    return QuantisedWeight(nk, kn, scale)
+    return QuantisedWeight(nk, kn, scale, Factor(kn).lengths().max())
 
 
 def _weight_scale(w: jax.Array) -> jax.Array:

@@ -24,12 +24,14 @@ class Factor:
       contracted: The side that the product sums over: `FIRST` or `LAST`.
       scale: None, one float32 number, or for an activation one for each row.
       origin: Where the scale comes from, for `explain`.
+      longest: The largest of its `lengths`, if that was found ahead.
     """
 
     values: jax.Array
     contracted: int = dataclasses.field(default=LAST, metadata={"static": True})
     scale: jax.Array | None = None
     origin: str = dataclasses.field(default="", metadata={"static": True})
+    longest: jax.Array | None = None
 
     @property
     def is_fp8(self) -> bool:
@@ -40,11 +42,15 @@ class Factor:
         last = self.values.ndim - 1
         return (last,) if self.contracted == LAST else tuple(range(last))
 
+    def lengths(self) -> jax.Array:
+        """The Euclidean norms of `values` along the contracted side."""
+        return jnp.sqrt(jnp.square(self.values.astype(jnp.float32)).sum(self.summed_axes))
+
     def times(self, scale: jax.Array | None) -> "Factor":
         return dataclasses.replace(self, scale=combined(self.scale, scale))
 
     def with_values(self, values: jax.Array) -> "Factor":
-        return dataclasses.replace(self, values=values)
+        return dataclasses.replace(self, values=values, longest=None)
 
 
 class Pair(NamedTuple):

@@ -33,7 +33,7 @@ class Gain(Plain):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantise:
-    """From a weight of `stage`, and perhaps a gain, to the fields of a `QuantisedWeight`."""
+    """From a weight of `stage`, and perhaps a gain, to its two FP8 copies and their scale."""
 
     stage: Stage
 
