@@ -18,7 +18,10 @@ if shutil.which("nvidia-smi") is None:
 os.environ.setdefault("PJRT_NPROC", "8")  # With fewer CPU threads, the interpreter can hang.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # On a GPU, tuning the references' GEMMs would take most of the time.
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
+_FOR_GPUS = "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0"
+# XLA's older emitter compiles for a CPU in a third of the time.
+_FOR_CPUS = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+os.environ.setdefault("XLA_FLAGS", f"{_FOR_GPUS} {_FOR_CPUS}")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(50_000)  # Tracing makes many objects that live long.
