@@ -5,9 +5,10 @@ import pathlib
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import jax
+
+from benchmarks.results import Kernel
 
 _MOST_CALLS = 200
 _SMALL_SHARE = 0.003
@@ -21,7 +22,7 @@ _GROUPS = {
 }
 
 
-def profile(run: Callable[[int], object], calls: int) -> list[dict[str, Any]]:
+def profile(run: Callable[[int], object], calls: int) -> list[Kernel]:
     """The mean breakdown of `calls` calls, where `run(n)` makes so many and waits for them.
 
     As many go before them: the card rests while the profiler starts, and then runs too fast.
@@ -44,7 +45,7 @@ def launches(load: Callable[[], object]) -> list[tuple[str, float]]:
     return [(name, time) for _, name, time in events]
 
 
-def uses_fp8(rows: Iterable[dict[str, Any]]) -> bool:
+def uses_fp8(rows: Iterable[Kernel]) -> bool:
     """False if XLA has silently widened every FP8 GEMM on a GPU. A CPU has no other way."""
     return jax.default_backend() == "cpu" or any(row["group"] == "cuBLAS FP8" for row in rows)
 
@@ -60,7 +61,7 @@ def _launches(data: jax.profiler.ProfileData) -> Iterator[tuple[float, str, floa
                     yield event.start_ns, event.name, event.duration_ns
 
 
-def summarise(kernels: Iterable[tuple[str, float]], calls: int) -> list[dict[str, Any]]:
+def summarise(kernels: Iterable[tuple[str, float]], calls: int) -> list[Kernel]:
     """One row for each kernel, slowest first. XLA's small ones share a row."""
     durations = collections.defaultdict(list)
     for name, nanoseconds in kernels:

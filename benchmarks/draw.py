@@ -5,12 +5,14 @@ a model's hundred weights than the training step itself does.
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
+
+from benchmarks.case import Tree
 
 
 def _mixed(x: jax.Array) -> jax.Array:
@@ -27,7 +29,7 @@ class Draw:
         self._salts = np.random.default_rng(seed)
 
     def normal(
-        self, *shape: int, scale: float = 1.0, mean: float = 0.0, dtype: Any = jnp.bfloat16
+        self, *shape: int, scale: float = 1.0, mean: float = 0.0, dtype: DTypeLike = jnp.bfloat16
     ) -> jax.Array:
         # An odd multiple of 2⁻²³, strictly between -1 and 1.
         uniform = ((self._bits(shape) >> 8) | 1).astype(jnp.float32) * 2.0**-23 - 1
@@ -37,7 +39,7 @@ class Draw:
         """Stored `[outputs, inputs]`, as checkpoints and PyTorch have it."""
         return self.normal(outputs, inputs, scale=inputs**-0.5)
 
-    def parameters(self, shapes: Any, norm_weight: float = 1.0) -> Any:
+    def parameters(self, shapes: Tree, norm_weight: float = 1.0) -> Tree:
         """A model's initial parameters: small matrices, and `norm_weight` in every vector."""
 
         def initial(x: jax.ShapeDtypeStruct) -> jax.Array:

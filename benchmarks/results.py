@@ -12,6 +12,7 @@ CONVERGENCE = "convergence"  # The level whose candidates have a curve of losses
 TIMED_ALONE = "timed alone, before JAX took the card's memory"
 
 Record = dict[str, Any]  # A case's JSON: its shape, its machine, and its candidates by name.
+Kernel = dict[str, Any]  # One row of a profile's JSON.
 Entry = dict[str, Any]  # A candidate's JSON: its peer and status, and whatever was measured.
 
 

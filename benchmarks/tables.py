@@ -2,10 +2,9 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any
 
 from benchmarks import results
-from benchmarks.results import Entry, Record
+from benchmarks.results import Entry, Kernel, Record
 from benchmarks.settings import WHOLE_STEPS
 
 Table = list[list[str]]
@@ -111,7 +110,7 @@ def overview(records: Sequence[Record]) -> Table:
     return from_rows(rows)
 
 
-def time_by_kind(breakdown: list[dict[str, Any]]) -> dict[str, float]:
+def time_by_kind(breakdown: list[Kernel]) -> dict[str, float]:
     totals: dict[str, float] = collections.defaultdict(float)
     for row in breakdown:
         totals[row["group"]] += row["ms"]
@@ -128,7 +127,7 @@ def groups(record: Record) -> Table:
     return [["Kernels, ms", *totals], *rows, total] if totals else []
 
 
-def kernels(breakdown: list[dict[str, Any]]) -> Table:
+def kernels(breakdown: list[Kernel]) -> Table:
     table = [["Kernel", "Kind", "Launches", "Mean, µs", "ms"]]
     for row in breakdown:
         numbers = f"{row['count']:g}", f"{row['mean_us']:.1f}", f"{row['ms']:.2f}"

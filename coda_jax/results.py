@@ -1,7 +1,6 @@
 """An epilogue's results: how each is stored, and the shape in which it is returned."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from coda_jax.ir.graph import FLOAT, Kind
 from coda_jax.ir.program import Output
 from coda_jax.ir.trace import Traced, stored
 from coda_jax.runtime.implementation import KERNEL_DTYPES
+from coda_jax.trees import PyTree
 
 
 def tile_dtype(name: str, dtype: DTypeLike) -> np.dtype:
@@ -24,7 +24,7 @@ def tile_dtype(name: str, dtype: DTypeLike) -> np.dtype:
     raise TypeError(f"{name} must be bfloat16, float16 or float32, got {dtype}")
 
 
-def outputs(traced: Traced, out_dtype: Any, default: np.dtype) -> list[Output]:
+def outputs(traced: Traced, out_dtype: PyTree, default: np.dtype) -> list[Output]:
     """How to store each result. `out_dtype` is None, one dtype, or a tree like the results."""
     numbers = jax.tree.unflatten(traced.tree, range(len(traced.nodes)))
     try:
@@ -48,7 +48,7 @@ def outputs(traced: Traced, out_dtype: Any, default: np.dtype) -> list[Output]:
     return found
 
 
-def as_returned(arrays: Sequence[jax.Array], traced: Traced, group: int | None) -> Any:
+def as_returned(arrays: Sequence[jax.Array], traced: Traced, group: int | None) -> PyTree:
     """The epilogue's tree. A reduction gets back the dimensions of size 1 that it kept there."""
 
     def shaped(y: jax.Array, roles: tuple[Kind, ...]) -> jax.Array:

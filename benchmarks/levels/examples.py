@@ -2,11 +2,10 @@
 
 import functools
 import importlib
-from typing import Any
 
 import jax
 
-from benchmarks.case import Candidate, Case, plain_jax, with_gradients
+from benchmarks.case import Candidate, Case, Tree, plain_jax, with_gradients
 from benchmarks.draw import Draw
 from benchmarks.settings import Settings
 
@@ -17,7 +16,7 @@ def _case(name: str, settings: Settings) -> Case:
     example = importlib.import_module(f"examples.{name}")
     rows, d = settings.sizes.rows, settings.sizes.width
 
-    def inputs() -> tuple[Any, Any]:
+    def inputs() -> tuple[Tree, Tree]:
         draw, primals = Draw(1), tuple(example.inputs(rows, d))
         results = jax.eval_shape(example.plain, *primals)
         return primals, jax.tree.map(lambda y: draw.normal(*y.shape).astype(y.dtype), results)

@@ -6,18 +6,24 @@ forward kernel also stores what backward needs, and a backward kernel is the der
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
 
 import coda_jax as coda
 from benchmarks import plain
-from benchmarks.case import BF16, EPS, F32, Candidate, Case, with_gradients
+from benchmarks.case import BF16, EPS, F32, Candidate, Case, Tree, with_gradients
 from benchmarks.draw import Draw
 from benchmarks.isolate import isolate
 from benchmarks.plain import linear, mean_square, scaled
 from benchmarks.settings import Settings
+from coda_jax import Implementation
+
+
+class Options(TypedDict):
+    transposed: bool
+    implementation: Implementation | None
 
 
 class Weights(NamedTuple):
@@ -38,7 +44,7 @@ class Kernel(NamedTuple):
 
     launch: tuple[str, int, int]
     operands: Callable[..., tuple[jax.Array, ...]]
-    unfused: Callable[..., Any]
+    unfused: Callable[..., Tree]
     compared: int
     gemm: Callable[[jax.Array, jax.Array], jax.Array] = linear
 
@@ -72,7 +78,7 @@ def _norm_pullback(
     return (((dz @ w).astype(F32) + dy.astype(F32) + through_norm).astype(BF16),)
 
 
-def _operands(name: str, primals: Any, dy: jax.Array) -> tuple[jax.Array, ...]:
+def _operands(name: str, primals: Tree, dy: jax.Array) -> tuple[jax.Array, ...]:
     """What one kernel of the MLP reads, computed in plain JAX."""
     attended, stream, w = primals
     x, statistic = _residual(attended, w.out, stream)
@@ -99,24 +105,26 @@ def _case(
     name: str,
     kernel: Kernel,
     rows: int,
-    program: Callable[..., Any],
-    inputs: Callable[[], Any],
+    program: Callable[..., Tree],
+    inputs: Callable[[], Tree],
     workload: str | None = None,
 ) -> Case:
     label, n, k = kernel.launch
 
-    def parts(implementation: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        options = {"transposed": True, "implementation": implementation}
+    def parts(
+        implementation: Implementation | None,
+    ) -> tuple[Callable[..., Tree], Callable[..., Tree]]:
+        options = Options(transposed=True, implementation=implementation)
         whole = with_gradients(functools.partial(program, options))
         return isolate(whole, jax.eval_shape(inputs), f"coda_{label}_{rows}x{n}x{k}_")
 
-    def operands(*args: Any) -> Any:
+    def operands(*args: Tree) -> Tree:
         return parts("xla")[0](*args)  # So that no kernel is built but the one that is timed.
 
-    def launch(*args: jax.Array) -> Any:
+    def launch(*args: jax.Array) -> Tree:
         return parts(settings.implementation)[1](*args)
 
-    def view(results: Any) -> list[jax.Array]:
+    def view(results: Tree) -> list[jax.Array]:
         return [result.reshape(rows, -1) for result in results[: kernel.compared]]
 
     def gemm(x: jax.Array, w: jax.Array, *_: jax.Array) -> jax.Array:
@@ -135,18 +143,18 @@ def _case(
 def _mlp_cases(settings: Settings, rows: int, d: int, f: int, only: str = "") -> list[Case]:
     """The kernels from attention's output to the next norm, or `only` one, beside PyTorch too."""
 
-    def inputs() -> tuple[Any, jax.Array]:
+    def inputs() -> tuple[Tree, jax.Array]:
         draw = Draw()
         weights = Weights(*(draw.weight(*shape) for shape in ((d, d), (f, d), (f, d), (d, f))))
         return (draw.normal(rows, d), draw.normal(rows, d), weights), draw.normal(rows, d)
 
     @coda.chain
-    def mlp(options: Any, attended: jax.Array, stream: jax.Array, w: Weights) -> jax.Array:
+    def mlp(options: Options, attended: jax.Array, stream: jax.Array, w: Weights) -> jax.Array:
         x = coda.linear_residual(attended, w.out, stream, **options)
         h = coda.linear_swiglu(x, w.gate, w.up, norm=_unit_norm(d), **options)
         return coda.linear_residual(h, w.down, x, **options).value
 
-    def reads(name: str) -> Callable[..., Any]:
+    def reads(name: str) -> Callable[..., Tree]:
         return functools.partial(_operands, name)
 
     kernels = {
@@ -169,16 +177,16 @@ def _rope_case(settings: Settings, d: int) -> Case:
     """A projection as wide as Q, K and V together, with every head rotated."""
     sizes = settings.sizes
 
-    def inputs() -> tuple[Any, ...]:
+    def inputs() -> tuple[Tree, ...]:
         draw, rows = Draw(), (sizes.batch, sizes.length)
         primals = draw.normal(*rows, d), draw.weight(3 * d, d)
         return primals, draw.normal(*rows, 3 * d), *plain.phases(sizes.length, sizes.head_size)
 
-    def project(options: Any, x: jax.Array, w: jax.Array, *phases: jax.Array) -> jax.Array:
+    def project(options: Options, x: jax.Array, w: jax.Array, *phases: jax.Array) -> jax.Array:
         table = plain.rope_table(sizes.batch, *phases)
         return coda.linear_rope(x, w, table, norm=_unit_norm(d), **options)
 
-    def operands(primals: Any, _: jax.Array, *phases: jax.Array) -> tuple[jax.Array, ...]:
+    def operands(primals: Tree, _: jax.Array, *phases: jax.Array) -> tuple[jax.Array, ...]:
         return *primals, mean_square(primals[0]), *phases
 
     kernel = Kernel(("rope", 3 * d, d), operands, _rope, 1)

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 
 import coda_jax as coda
 from benchmarks import plain
-from benchmarks.case import BF16, EPS, Candidate, Case, plain_jax, with_gradients
+from benchmarks.case import BF16, EPS, Candidate, Case, Tree, plain_jax, with_gradients
 from benchmarks.draw import Draw
 from benchmarks.settings import Settings
+from coda_jax import Implementation
 
-Weights = dict[str, Any]
+Weights = dict[str, jax.Array]
 
 _JOINED = {"gate_up": 2, "qkv": 3}
 
@@ -34,7 +35,11 @@ def _plain(
 
 @coda.chain
 def _fused(
-    implementation: Any, attended: jax.Array, x: jax.Array, w: Weights, table: jax.Array
+    implementation: Implementation | None,
+    attended: jax.Array,
+    x: jax.Array,
+    w: Weights,
+    table: jax.Array,
 ) -> tuple[jax.Array, ...]:
     options: dict[str, Any] = {"transposed": True, "implementation": implementation}
     stream = coda.linear_residual(attended, w["out"], x, **options)
@@ -45,32 +50,32 @@ def _fused(
     return stream.value, q, k, coda.linear(stream, w["qkv"][2], **options)
 
 
-def _separated(primals: Any, cotangents: Any, cos: jax.Array, sin: jax.Array) -> Any:
+def _separated(primals: Tree, cotangents: Tree, cos: jax.Array, sin: jax.Array) -> Tree:
     attended, x, w = primals
     w = w | {name: jnp.split(w[name], parts) for name, parts in _JOINED.items()}
     return (attended, x, w), cotangents, plain.rope_table(len(x), cos, sin)
 
 
-def _joined(result: Any) -> Any:
+def _joined(result: Tree) -> Tree:
     outputs, (d_attended, dx, dw) = result
     return outputs, (d_attended, dx, dw | {name: jnp.concatenate(dw[name]) for name in _JOINED})
 
 
-def _bare_operands(primals: Any, *_: Any) -> list[tuple[jax.Array, ...]]:
+def _bare_operands(primals: Tree, *_: Tree) -> list[tuple[jax.Array, ...]]:
     draw, (_attended, x, w) = Draw(1), primals
     rows = x.shape[0] * x.shape[1]
     matrices = [weight for weight in w.values() if weight.ndim == 2]
     return [(draw.normal(rows, m.shape[1]), m, draw.normal(rows, len(m))) for m in matrices]
 
 
-def _bare(*projections: tuple[jax.Array, ...]) -> Any:
+def _bare(*projections: tuple[jax.Array, ...]) -> Tree:
     return [plain.three_gemms(*operands) for operands in projections]
 
 
 def _case(settings: Settings, d: int, f: int) -> Case:
     sizes = settings.sizes
 
-    def inputs() -> tuple[Any, ...]:
+    def inputs() -> tuple[Tree, ...]:
         draw = Draw()
         shapes = {"out": (d, d), "gate_up": (2 * f, d), "down": (d, f), "qkv": (3 * d, d)}
         w = {name: draw.weight(*shape) for name, shape in shapes.items()}

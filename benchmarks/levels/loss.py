@@ -9,7 +9,7 @@ import optax
 
 import coda_jax as coda
 from benchmarks import plain
-from benchmarks.case import BF16, F32, Candidate, Case, plain_jax
+from benchmarks.case import BF16, F32, Candidate, Case, Tree, plain_jax
 from benchmarks.draw import Draw
 from benchmarks.settings import Settings
 
@@ -50,11 +50,11 @@ def cases(settings: Settings) -> list[Case]:
         x, w = draw.normal(rows, d), draw.weight(vocabulary, d)
         return x, w, draw.integers(rows, below=vocabulary)
 
-    def fused(**options: Any) -> Any:
+    def fused(**options: Any) -> Tree:
         options |= {"transposed": True, "implementation": settings.implementation}
         return functools.partial(coda.linear_cross_entropy, **options)
 
-    def per_token(result: Any) -> Any:
+    def per_token(result: Tree) -> Tree:
         return jax.tree.map(lambda total: total / rows, result)
 
     both = functools.partial(jax.value_and_grad, argnums=(0, 1))

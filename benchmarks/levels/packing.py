@@ -4,16 +4,16 @@ Nothing else in a layer depends on them. Masks and spans are made once for all o
 so making them is not timed.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from benchmarks.case import BF16, Candidate, Case, with_gradients
+from benchmarks.case import BF16, Candidate, Case, Tree, with_gradients
 from benchmarks.draw import Draw
 from benchmarks.settings import Settings
 from benchmarks.steps import configuration
-from coda_jax.models.layers.attention import Attention, choose_backend
+from coda_jax.models.layers.attention import Attention, Backend, choose_backend
 
 _DOCUMENTS = 4
 
@@ -23,7 +23,7 @@ def cases(settings: Settings) -> list[Case]:
     batch, length, size = settings.sizes.batch, settings.sizes.length, config.head_dim
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
 
-    def inputs() -> tuple[Any, ...]:
+    def inputs() -> tuple[Tree, ...]:
         draw = Draw()
         dy, *qkv = (
             draw.normal(batch, length, n * size) for n in (heads, heads, kv_heads, kv_heads)
@@ -31,15 +31,15 @@ def cases(settings: Settings) -> list[Case]:
         cuts = draw.integers(batch, 1, _DOCUMENTS - 1, below=length)
         return tuple(qkv), dy, 1 + jnp.sum(jnp.arange(length)[None, :, None] >= cuts, axis=2)
 
-    def backend() -> Any:
+    def backend() -> Backend:
         return choose_backend(settings.implementation, jnp.dtype(BF16), size)
 
     @with_gradients
     def ours(q: jax.Array, k: jax.Array, v: jax.Array, attention: Attention) -> jax.Array:
         return attention(q, k, v, size)
 
-    def prepared(is_packed: bool, max_documents: int | None = None) -> Any:
-        def arrange(qkv: Any, dy: jax.Array, ids: jax.Array) -> tuple[Any, ...]:
+    def prepared(is_packed: bool, max_documents: int | None = None) -> Callable[..., Tree]:
+        def arrange(qkv: Tree, dy: jax.Array, ids: jax.Array) -> tuple[Tree, ...]:
             segment_ids = ids if is_packed else None
             return qkv, dy, Attention.prepare(backend(), length, None, segment_ids, max_documents)
 
@@ -48,10 +48,12 @@ def cases(settings: Settings) -> list[Case]:
     @with_gradients
     def plain(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
         q, k, v = (x.reshape(batch, length, -1, size) for x in (q, k, v))
-        options = {"mask": mask, "is_causal": True, "implementation": backend()}
-        return jax.nn.dot_product_attention(q, k, v, **options).reshape(batch, length, -1)
+        y = jax.nn.dot_product_attention(
+            q, k, v, mask=mask, is_causal=True, implementation=backend()
+        )
+        return y.reshape(batch, length, -1)
 
-    def masked(qkv: Any, dy: jax.Array, ids: jax.Array) -> tuple[Any, ...]:
+    def masked(qkv: Tree, dy: jax.Array, ids: jax.Array) -> tuple[Tree, ...]:
         return qkv, dy, ids[:, None, :, None] == ids[:, None, None, :]
 
     candidates = [

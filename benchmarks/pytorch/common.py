@@ -1,7 +1,7 @@
 """What the PyTorch workloads share: random data, and pieces of a layer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ class Workload(NamedTuple):
     candidates: Mapping[str, Callable[[], Sequence[Tensor]]]
 
 
-def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+def compiled[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
     return torch.compile(fn, fullgraph=True, dynamic=False)
 
 

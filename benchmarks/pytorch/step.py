@@ -48,7 +48,9 @@ def _block(x: Tensor, w: Weights, cos: Tensor, sin: Tensor) -> Tensor:
     return x + _linear(common.swiglu(_linear(rms_norm(x, w["mlp_norm"]), w["gate_up"])), w["down"])
 
 
-def _head(x: Tensor, gamma: Tensor, w: Tensor, labels: Tensor, fn: Any = loss.plain) -> Tensor:
+def _head(
+    x: Tensor, gamma: Tensor, w: Tensor, labels: Tensor, fn: Callable[..., Tensor] = loss.plain
+) -> Tensor:
     return fn(rms_norm(x, gamma).flatten(0, 1), w.bfloat16(), labels.flatten())
 
 
@@ -90,7 +92,7 @@ def workload(
         tokens: Tensor,
         blocks: list[Weights],
         block: Callable[..., Tensor],
-        head: Callable[..., Any],
+        head: Callable[..., Tensor],
     ) -> Tensor:
         x = functional.embedding(tokens[:, :-1], tables[0]).bfloat16()
         with sdpa_kernel(common.ATTENTION, set_priority=True):

@@ -7,17 +7,18 @@ all the inputs, a fixed number of slots, and an empty array whose shape says how
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from coda_jax.runtime.modes import first_order_only, reverse_mode_only
+from coda_jax.trees import PyTree
 
 
 class _Layout(NamedTuple):
-    tree: Any
+    tree: jax.tree_util.PyTreeDef
     places: list[int]
     shapes: list[tuple[int, ...]]
 
@@ -27,7 +28,9 @@ class _Residuals:
         self.spare, self.capacity = spare, 0
         self.layouts: list[_Layout] = []
 
-    def pack(self, inputs: Sequence[Any], residuals: Any) -> tuple[list[Any], np.ndarray]:
+    def pack(
+        self, inputs: Sequence[jax.Array], residuals: PyTree
+    ) -> tuple[list[jax.Array | np.ndarray], np.ndarray]:
         leaves, tree = jax.tree.flatten(residuals)
         known = {id(x) for x in inputs}
         slots = [*inputs, *{id(x): x for x in leaves if id(x) not in known}.values()]
@@ -39,7 +42,7 @@ class _Residuals:
         marker = np.zeros((0, len(self.layouts)), np.float32)
         return slots + [marker] * (self.capacity - len(slots)), marker
 
-    def unpack(self, slots: Sequence[Any], marker: Any) -> Any:
+    def unpack(self, slots: Sequence[jax.Array], marker: jax.Array) -> PyTree:
         layout = self.layouts[marker.shape[1] - 1]
         leaves = [slots[i] for i in layout.places]
         if _shapes(leaves) != layout.shapes:  # vmap, too, remembers only its last batch axes.
@@ -53,17 +56,17 @@ _SHARED = (
 )
 
 
-def _shapes(leaves: Sequence[Any]) -> list[tuple[int, ...]]:
+def _shapes(leaves: Sequence[jax.Array]) -> list[tuple[int, ...]]:
     return [np.shape(x) for x in leaves]
 
 
 def apply(
-    primal: Callable[[Sequence[Any]], Any],
-    forward: Callable[[Sequence[Any], Sequence[bool]], tuple[Any, Any]],
-    backward: Callable[[Any, Any], Sequence[Any]],
-    inputs: Sequence[Any],
+    primal: Callable[[Sequence[jax.Array]], PyTree],
+    forward: Callable[[Sequence[jax.Array], Sequence[bool]], tuple[PyTree, PyTree]],
+    backward: Callable[[PyTree, PyTree], Sequence[jax.Array | None]],
+    inputs: Sequence[jax.Array],
     spare: int,
-) -> Any:
+) -> PyTree:
     """`primal(inputs)`, with a first-order, reverse-mode derivative.
 
     Args:
@@ -73,13 +76,13 @@ def apply(
     """
     residuals = _Residuals(spare)
 
-    def forward_rule(*primals: Any) -> tuple[Any, Any]:
+    def forward_rule(*primals: CustomVJPPrimal) -> tuple[PyTree, PyTree]:
         values = [x.value for x in primals]
         first_order_only(values)  # Its result is dropped, so that JAX can see saved inputs.
         results, saved = forward(values, [x.perturbed for x in primals])
         return results, residuals.pack(values, saved)
 
-    def backward_rule(packed: Any, cotangents: Any) -> tuple[Any, ...]:
+    def backward_rule(packed: PyTree, cotangents: PyTree) -> tuple[jax.Array | None, ...]:
         present = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, cotangents)
         gradients = backward(residuals.unpack(*packed), first_order_only(present))
         return tuple(first_order_only(gradients))

@@ -1,7 +1,6 @@
 """The backward epilogue: `jax.vjp` of the forward one, read back as a graph."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.extend import core
@@ -25,7 +24,7 @@ def derive(traced: Traced, wanted: Sequence[int], seeded: Sequence[int]) -> list
     """The cotangents of the `wanted` inputs, given those of the `seeded` results."""
     forward = core.jaxpr_as_fun(traced.jaxpr)
 
-    def pullback(inputs: list[jax.Array], cotangents: list[jax.Array]) -> Any:
+    def pullback(inputs: list[jax.Array], cotangents: list[jax.Array]) -> tuple[jax.Array, ...]:
         def of_wanted(*values: jax.Array) -> list[jax.Array]:
             chosen = dict(zip(wanted, values, strict=True))
             results = forward(*(chosen.get(i, x) for i, x in enumerate(inputs)))

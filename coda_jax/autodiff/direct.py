@@ -5,7 +5,6 @@ A graph holds only values, so differentiating it would lose `stop_gradient` and 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 
@@ -14,10 +13,11 @@ from coda_jax.ir.graph import Kind, Node
 from coda_jax.ir.program import Program
 from coda_jax.runtime.arrays import Evaluator
 from coda_jax.stages.stage import operand_key
+from coda_jax.trees import PyTree
 
 
 def call_directly(
-    epilogue: Callable[..., Any],
+    epilogue: Callable[..., PyTree],
     program: Program,
     rows: tuple[int, ...],
     leaves: Sequence[Node],

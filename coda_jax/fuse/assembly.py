@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from coda_jax.fuse import calls, layouts, loss, loss_calls, lowering, softmax, terms
 from coda_jax.fuse.calls import Linear, Read, Vector
@@ -20,7 +20,7 @@ from coda_jax.fuse.terms import Term
 from coda_jax.runtime.implementation import Implementation, Precision
 
 
-def _fresh(shape: Shape, dtype: Any) -> Value:
+def _fresh(shape: Shape, dtype: DTypeLike) -> Value:
     return Value(jax.core.ShapedArray(shape, dtype))
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from coda_jax import operands
 from coda_jax.fuse.epilogue import Code
 from coda_jax.fuse.lowering import OperandKind, Slot
-from coda_jax.fuse.steps import Op, plain, typed_like
+from coda_jax.fuse.steps import Datum, Op, plain, streamed, typed_like
 from coda_jax.fuse.views import View
 from coda_jax.gemm import gemm
 from coda_jax.ir.primitives import node_dtype
@@ -22,7 +22,7 @@ from coda_jax.ops import RMSNorm
 from coda_jax.runtime.implementation import Implementation, Precision
 from coda_jax.runtime.sharding import whole
 
-type Args = Sequence[Any]
+type Args = Sequence[Datum]
 
 
 class Read(NamedTuple):
@@ -62,7 +62,7 @@ class RowScale(NamedTuple):
 
     def __call__(self, args: Args, eps: float) -> jax.Array:
         """What is left of it after an RMSNorm with `eps`."""
-        mean_square = args[0].mean_square
+        mean_square = streamed(args[0]).mean_square
 
         def leaf(one: Read | tuple[float, float]) -> jax.Array:
             if not isinstance(one, Read):
@@ -88,7 +88,7 @@ class Linear:
     shifts: tuple[Vector, ...]
     scale: RowScale | None
 
-    def x(self, args: Args) -> Any:
+    def x(self, args: Args) -> Datum:
         return plain(args[0]) if self.eps is None else args[0]
 
     def norm(self, args: Args) -> RMSNorm | None:
@@ -144,7 +144,7 @@ class Stage(Op):
     implementation: Implementation | None
     precision: Precision | None
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
+    def __call__(self, *args: Datum) -> Sequence[Datum]:
         linear, ways = self.linear, len(self.linear.weights)
         weights = [linear.weight(way, args) for way in range(ways)]
         biases = [sum(linear.biases(w, args)) for w in weights] if linear.shifts else []

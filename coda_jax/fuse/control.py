@@ -2,16 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import lax
+from jax.core import AbstractValue
 from jax.extend import core
 
 from coda_jax.fuse.flat import is_plain_jit
-from coda_jax.fuse.steps import Op, plain, streamed
+from coda_jax.fuse.steps import Datum, Op, plain, streamed
 
-type Function = Callable[..., list[Any]]
+type Function = Callable[..., list[Datum]]
 
 
 class Body(NamedTuple):
@@ -21,7 +22,7 @@ class Body(NamedTuple):
       carried: The numbers of the inputs that each iteration passes on, as its first results.
     """
 
-    jaxpr: Any
+    jaxpr: core.Jaxpr
     first: int = 0
     carried: range = range(0)
 
@@ -30,7 +31,7 @@ def _scan_carry(eqn: core.JaxprEqn) -> range:
     """Scanned inputs and stacked results are those with one more axis outside than inside."""
     body = eqn.params["jaxpr"]
 
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    def unstacked(outer: Sequence[core.Var | core.Literal], inner: Sequence[AbstractValue]) -> int:
         ranks = zip(outer, inner, strict=True)
         return sum(getattr(a.aval, "ndim", 0) == getattr(b, "ndim", 0) for a, b in ranks)
 
@@ -72,13 +73,13 @@ class Control(Op):
     def stands_alone(self) -> bool:
         return True
 
-    def __call__(self, *given: Any) -> Sequence[Any]:
+    def __call__(self, *given: Datum) -> Sequence[Datum]:
         count, first = len(self.eqn.invars), bodies(self.eqn)[0]
         args = [streamed(x) if i in self.streams else plain(x) for i, x in enumerate(given[:count])]
         kept = {i for i, at in enumerate(first.carried) if first.first + at in self.streams}
 
         def closed(block: Function) -> Function:
-            def function(*inputs: Any) -> list[Any]:
+            def function(*inputs: Datum) -> list[Datum]:
                 results = block(*inputs, *given[count:])
                 return [streamed(y) if i in kept else plain(y) for i, y in enumerate(results)]
 
@@ -88,10 +89,10 @@ class Control(Op):
             return _RULES[self.eqn.primitive.name](self.eqn, args, *map(closed, self.blocks))
 
 
-def _scan(eqn: core.JaxprEqn, args: list[Any], body: Function) -> list[Any]:
+def _scan(eqn: core.JaxprEqn, args: list[Datum], body: Function) -> list[Datum]:
     carried = _scan_carry(eqn)
 
-    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+    def step(carry: list[Datum], xs: list[Datum]) -> tuple[list[Datum], list[Datum]]:
         results = body(*args[: carried.start], *carry, *xs)
         return results[: len(carried)], results[len(carried) :]
 
@@ -100,7 +101,7 @@ def _scan(eqn: core.JaxprEqn, args: list[Any], body: Function) -> list[Any]:
     return carry + ys
 
 
-def _while(eqn: core.JaxprEqn, args: list[Any], body: Function) -> list[Any]:
+def _while(eqn: core.JaxprEqn, args: list[Datum], body: Function) -> list[Datum]:
     first = eqn.params["cond_nconsts"]
     carry = first + eqn.params["body_nconsts"]
     goes_on = core.jaxpr_as_fun(eqn.params["cond_jaxpr"])
@@ -111,11 +112,11 @@ def _while(eqn: core.JaxprEqn, args: list[Any], body: Function) -> list[Any]:
     )
 
 
-def _cond(eqn: core.JaxprEqn, args: list[Any], *branches: Function) -> list[Any]:
+def _cond(eqn: core.JaxprEqn, args: list[Datum], *branches: Function) -> list[Datum]:
     return lax.switch(args[0], branches, *args[1:])
 
 
-def _shard_map(eqn: core.JaxprEqn, args: list[Any], body: Function) -> list[Any]:
+def _shard_map(eqn: core.JaxprEqn, args: list[Datum], body: Function) -> list[Datum]:
     params = eqn.params
     return jax.shard_map(
         body,
@@ -127,7 +128,7 @@ def _shard_map(eqn: core.JaxprEqn, args: list[Any], body: Function) -> list[Any]
     )(*args)
 
 
-def _jit(eqn: core.JaxprEqn, args: list[Any], body: Function) -> list[Any]:
+def _jit(eqn: core.JaxprEqn, args: list[Datum], body: Function) -> list[Datum]:
     given, returned = (
         [one if isinstance(one, jax.sharding.Sharding) else None for one in eqn.params[name]]
         for name in ("in_shardings", "out_shardings")
@@ -135,7 +136,7 @@ def _jit(eqn: core.JaxprEqn, args: list[Any], body: Function) -> list[Any]:
     return jax.jit(body, in_shardings=tuple(given), out_shardings=returned)(*args)
 
 
-_RULES: dict[str, Callable[..., list[Any]]] = {
+_RULES: dict[str, Callable[..., list[Datum]]] = {
     "cond": _cond,
     "jit": _jit,
     "scan": _scan,

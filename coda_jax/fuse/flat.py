@@ -23,6 +23,9 @@ _ON_LABELS = {*_KEEP_A_NUMBER, "select_n", "slice", "transpose"}
 RULED = frozenset({"custom_jvp_call", "custom_vjp_call"})  # These have the user's derivative.
 
 
+type Verdict = Any  # Of a checkpoint's policy: a bool, or a mark of JAX's, such as to offload.
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
     """One array of the program.
@@ -52,7 +55,7 @@ class Value:
 class Checkpoint:
     """One call of `jax.checkpoint`. It is put back round its equations when they run."""
 
-    policy: Callable[..., Any] | None
+    policy: Callable[..., Verdict] | None
     prevent_cse: bool
     has_product: bool = False
 
@@ -123,7 +126,7 @@ def flatten(jaxpr: core.ClosedJaxpr, open_rules: bool = False) -> Flat:
         return results
 
     def read(
-        closed: Any,
+        closed: core.Jaxpr,
         inputs: Sequence[Value],
         checkpoints: tuple[Checkpoint, ...],
         outer: source_info_util.NameStack,
@@ -133,9 +136,10 @@ def flatten(jaxpr: core.ClosedJaxpr, open_rules: bool = False) -> Flat:
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         values |= {v: _constant(v.aval, x) for v, x in zip(jaxpr.constvars, consts, strict=True)}
 
-        def get(atom: Any) -> Value:
-            is_literal = isinstance(atom, core.Literal)
-            return _constant(atom.aval, atom.val, True) if is_literal else values[atom]
+        def get(atom: core.Var | core.Literal) -> Value:
+            if isinstance(atom, core.Literal):
+                return _constant(atom.aval, atom.val, True)
+            return values[atom]
 
         for eqn in jaxpr.eqns:
             name, params = eqn.primitive.name, eqn.params

@@ -10,11 +10,12 @@ from jax.extend import core
 
 from coda_jax.fuse.flat import RULED
 from coda_jax.ir.atoms import array_type
+from coda_jax.trees import PyTree
 
 _SMALL = 4096  # Larger constants are told apart by identity.
 
 
-def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
+def bind(eqn: core.JaxprEqn, args: Sequence[jax.Array]) -> list[jax.Array]:
     with eqn.ctx.manager:
         results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
@@ -56,10 +57,10 @@ def _is_numeric(data: Any) -> bool:
     return is_array and not jnp.issubdtype(aval.dtype, jax.dtypes.extended)
 
 
-def _frozen(value: Any, differentiated: bool) -> Hashable:
+def _frozen(value: object, differentiated: bool) -> Hashable:
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         return _structure(value, differentiated)
-    if type(value) in (tuple, list):
+    if type(value) is tuple or type(value) is list:
         return tuple(_frozen(item, differentiated) for item in value)
     if isinstance(value, float):
         return repr(value)
@@ -70,11 +71,11 @@ def _frozen(value: Any, differentiated: bool) -> Hashable:
     return value
 
 
-def _structure(closed: Any, differentiated: bool) -> Hashable:
+def _structure(closed: core.Jaxpr, differentiated: bool) -> Hashable:
     jaxpr = getattr(closed, "jaxpr", closed)
     numbers = {var: i for i, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
 
-    def read(atom: Any) -> Hashable:
+    def read(atom: core.Var | core.Literal) -> Hashable:
         return (atom.aval, data_key(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
 
     lines: list[Hashable] = [var.aval for var in numbers]
@@ -94,7 +95,7 @@ def _derivative(eqn: core.JaxprEqn) -> Hashable:
         if i >= eqn.params["num_consts"] and jnp.issubdtype(aval.dtype, jnp.inexact)
     ]
 
-    def pullback(args: list[jax.Array], cotangents: list[jax.Array]) -> Any:
+    def pullback(args: list[jax.Array], cotangents: list[jax.Array]) -> PyTree:
         def function(chosen: dict[int, jax.Array]) -> list[jax.Array]:
             results = bind(eqn, [chosen.get(i, arg) for i, arg in enumerate(args)])
             return [y for y in results if jnp.issubdtype(y.dtype, jnp.inexact)]

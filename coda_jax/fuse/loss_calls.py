@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jax.core import ShapedArray
 from coda_jax.fuse.calls import Args, Linear, Read, Vector
 from coda_jax.fuse.index import Shape
 from coda_jax.fuse.softmax import Atom, Exp, Polynomial, Symbol
-from coda_jax.fuse.steps import Op, plain, typed_like
+from coda_jax.fuse.steps import Datum, Op, plain, typed_like
 from coda_jax.fuse.terms import Term
 from coda_jax.norm import RMSNorm
 from coda_jax.ops.loss import linear_cross_entropy
@@ -66,7 +65,7 @@ class Head(Op):
     def stands_alone(self) -> bool:
         return True
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
+    def __call__(self, *args: Datum) -> Sequence[Datum]:
         linear, (w, bias) = self.logits.linear, self.logits.weight_and_bias(args)
         result = linear_cross_entropy(
             linear.x(args),
@@ -98,8 +97,8 @@ class LogSumExp(Op):
     That sum itself would lose its digits where a bias masks the label.
     """
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
-        measured, loss, picked = args
+    def __call__(self, *args: Datum) -> Sequence[Datum]:
+        measured, loss, picked = map(plain, args)
         return [_measured(measured, loss + picked)]
 
 
@@ -110,7 +109,7 @@ class OneLogit(Op):
     logits: Logits
     symbol: Symbol
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
+    def __call__(self, *args: Datum) -> Sequence[Datum]:
         logits, norm = self.logits, self.logits.linear.norm(args)
         axis = 0 if logits.linear.transposed else 1
 
@@ -168,7 +167,7 @@ class Combine(Op):
     axes: Shape
     aval: ShapedArray
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
+    def __call__(self, *args: Datum) -> Sequence[Datum]:
         shape = self.labels.view.shape
 
         def factor(one: Symbol | Read | Numbered) -> jax.Array:
@@ -177,7 +176,7 @@ class Combine(Op):
             if not isinstance(one, Symbol):
                 return jnp.exp(total(one))
             if one in self.symbols:
-                return args[self.symbols.index(one)].reshape(shape).astype(jnp.float32)
+                return plain(args[self.symbols.index(one)]).reshape(shape).astype(jnp.float32)
             labels = self.labels(args).astype(jnp.int32)
             is_valid = (labels >= 0) & (labels < self.vocabulary)
             found = is_valid if one is Symbol.VALID else jnp.where(is_valid, 0.0, jnp.nan)

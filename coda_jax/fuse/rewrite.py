@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+
+from jax.extend import core
 
 from coda_jax.fuse import control, heads, loss, products, regions, remarks, schedule
 from coda_jax.fuse.assembly import Assembly, stage_kind
@@ -34,7 +35,11 @@ class Rewrite:
     """One jaxpr, rewritten. `scopes` are the named scopes round it."""
 
     def __init__(
-        self, jaxpr: Any, origins: Sequence[Origin], job: Job, scopes: frozenset[str] = frozenset()
+        self,
+        jaxpr: core.Jaxpr,
+        origins: Sequence[Origin],
+        job: Job,
+        scopes: frozenset[str] = frozenset(),
     ) -> None:
         self.flat = flatten(jaxpr)
         self._job, self._scopes = job, scopes

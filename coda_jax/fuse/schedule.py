@@ -9,16 +9,16 @@ import functools
 import heapq
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 import jax
 from jax.ad_checkpoint import Recompute
+from jax.core import AbstractValue
 from jax.extend import core
 
 from coda_jax.chain import chain
 from coda_jax.fuse.calls import Stage
-from coda_jax.fuse.flat import Checkpoint, Equation, Flat, Value
-from coda_jax.fuse.steps import Block, Op, Original, Step, free_values
+from coda_jax.fuse.flat import Checkpoint, Equation, Flat, Value, Verdict
+from coda_jax.fuse.steps import Block, Datum, Op, Original, Step, free_values
 
 _RESIDUALS_IN_A_LAYER = 2
 _INPUTS_IN_A_LAYER = 4  # Of attention's projections, its output, the gate and the last product.
@@ -78,7 +78,7 @@ def ordered(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def coda_chain(block: Block, *args: Any) -> list[Any]:
+def coda_chain(block: Block, *args: Datum) -> list[Datum]:
     return chain(block.__call__)(*args)
 
 
@@ -90,7 +90,7 @@ class Chain(Op):
     def stands_alone(self) -> bool:
         return True
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
+    def __call__(self, *args: Datum) -> Sequence[Datum]:
         return coda_chain(self.block, *args)
 
 
@@ -98,17 +98,19 @@ class Chain(Op):
 class Policy:
     """The user's checkpoint policy, which rules on a stage as it did on what that replaces."""
 
-    user: Callable[..., Any]
-    verdicts: tuple[tuple[str, Any], ...]
+    user: Callable[..., Verdict]
+    verdicts: tuple[tuple[str, Verdict], ...]
 
-    def __call__(self, primitive: core.Primitive, *avals: Any, **params: Any) -> Any:
+    def __call__(
+        self, primitive: core.Primitive, *avals: AbstractValue, **params: object
+    ) -> Verdict:
         for name, verdict in self.verdicts if primitive is core.primitives.name_p else ():
             if name == params["name"]:
                 return verdict
         return self.user(primitive, *avals, **params)
 
 
-def _verdict(policy: Callable[..., Any], witnesses: Sequence[Equation]) -> Any:
+def _verdict(policy: Callable[..., Verdict], witnesses: Sequence[Equation]) -> Verdict:
     for equation in witnesses:
         avals = (value.aval for value in equation.inputs)
         verdict = policy(equation.eqn.primitive, *avals, **equation.params)
@@ -127,8 +129,8 @@ class Checkpointed(Op):
     def stands_alone(self) -> bool:
         return any(line.op.stands_alone for line in self.block.lines)
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
-        def body(*args: Any) -> list[Any]:
+    def __call__(self, *args: Datum) -> Sequence[Datum]:
+        def body(*args: Datum) -> list[Datum]:
             return self.block(*args)
 
         return jax.checkpoint(body, policy=self.policy, prevent_cse=self.prevent_cse)(*args)

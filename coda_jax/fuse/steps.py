@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
+import numpy as np
+from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 from jax.sharding import NamedSharding
 
@@ -15,9 +17,12 @@ from coda_jax.fuse.views import View
 from coda_jax.runtime.sharding import vary
 from coda_jax.stream import Stream
 
+type Datum = jax.Array | Stream
+"""What stands for a `Value` when the program runs."""
+
 
 class Op:
-    """What a step does. It takes arrays, any of which may come as a `Stream`, and gives a list.
+    """What a step does. It takes the data of its inputs, and gives those of its outputs.
 
     Ops hold no array and no value of the user's program, so those of equal layers are equal.
     """
@@ -34,7 +39,7 @@ class Op:
         """Whether a chain fuses across it."""
         return False
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
+    def __call__(self, *args: Datum) -> Sequence[Datum]:
         raise NotImplementedError
 
 
@@ -54,15 +59,15 @@ class Step:
         return cls(op, list(inputs), list(outputs), at, at.checkpoints, at.scopes)
 
 
-def plain(x: Any) -> Any:
+def plain(x: Datum) -> jax.Array:
     return x.value if isinstance(x, Stream) else x
 
 
-def streamed(x: Any) -> Stream:
+def streamed(x: Datum) -> Stream:
     return x if isinstance(x, Stream) else Stream(x)
 
 
-def typed_like(x: jax.Array, aval: Any) -> jax.Array:
+def typed_like(x: jax.Array, aval: ShapedArray) -> jax.Array:
     """`x` in the dtype of the user's value, and placed on the mesh as that was."""
     x = vary(x.astype(aval.dtype), aval.manual_axis_type.varying)
     if aval.sharding.mesh.explicit_axes and jax.typeof(x).sharding != aval.sharding:
@@ -84,7 +89,7 @@ class Original(Op):
     def is_transparent(self) -> bool:
         return self.eqn.primitive.name in layouts.MARKS
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
+    def __call__(self, *args: Datum) -> Sequence[Datum]:
         return identity.bind(self.eqn, [plain(x) for x in args])
 
     @functools.cached_property
@@ -103,14 +108,14 @@ class Rearrange(Op):
     """A view of its input in `dtype`. If it stands for a user's value, `aval` is its type."""
 
     view: View
-    dtype: Any
-    aval: Any = None
+    dtype: np.dtype
+    aval: ShapedArray | None = None
 
     @property
     def is_transparent(self) -> bool:
         return self.view.is_reshape
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
+    def __call__(self, *args: Datum) -> Sequence[Datum]:
         x = self.view(plain(args[0])).astype(self.dtype)
         return [x if self.aval is None else typed_like(x, self.aval)]
 
@@ -118,7 +123,7 @@ class Rearrange(Op):
 @dataclasses.dataclass(frozen=True)
 class Literal:
     key: Hashable
-    data: Any = dataclasses.field(compare=False)
+    data: jax.Array = dataclasses.field(compare=False)
 
 
 class Line(NamedTuple):
@@ -135,7 +140,7 @@ class Block:
     lines: tuple[Line, ...]
     results: tuple[int | Literal, ...]
     streams: frozenset[int]
-    origins: tuple[tuple[Any, source_info_util.NameStack], ...] = dataclasses.field(compare=False)
+    origins: tuple[source_info_util.SourceInfo, ...] = dataclasses.field(compare=False)
 
     @classmethod
     def of(
@@ -157,23 +162,25 @@ class Block:
             tuple(Line(step.op, tuple(map(read, step.inputs))) for step in steps),
             tuple(map(read, outputs)),
             frozenset(number for number, value in enumerate(values) if value in streams),
-            tuple((step.at.eqn.source_info.traceback, step.scopes) for step in steps),
+            tuple(step.at.eqn.source_info.replace(name_stack=step.scopes) for step in steps),
         )
 
-    def __call__(self, *args: Any) -> list[Any]:
-        values: list[Any] = []
+    def __call__(self, *args: Datum) -> list[Datum]:
+        values: list[Datum] = []
 
-        def write(results: Iterable[Any]) -> None:
+        def write(results: Iterable[Datum]) -> None:
             for x in results:
                 values.append(streamed(x) if len(values) in self.streams else x)
 
-        def read(at: int | Literal) -> Any:
+        def read(at: int | Literal) -> Datum:
             return at.data if isinstance(at, Literal) else values[at]
 
         write(args)
         outer = source_info_util.current_name_stack()
-        for (op, reads), (traceback, scopes) in zip(self.lines, self.origins, strict=True):
-            with source_info_util.user_context(traceback, name_stack=outer + scopes):
+        for (op, reads), origin in zip(self.lines, self.origins, strict=True):
+            with source_info_util.user_context(
+                origin.traceback, name_stack=outer + origin.name_stack
+            ):
                 write(op(*map(read, reads)))
         return list(map(read, self.results))
 

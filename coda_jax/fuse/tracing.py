@@ -5,7 +5,6 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ import numpy as np
 from jax.extend import core
 
 from coda_jax.fuse.flat import FLOATS
+from coda_jax.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Call:
     jaxpr: core.ClosedJaxpr
     arrays: list[jax.Array]
     keys: list[frozenset[str]]
-    finish: Callable[[Sequence[jax.Array]], Any]
+    finish: Callable[[Sequence[jax.Array]], PyTree]
 
 
 def _is_node(x: object) -> bool:
@@ -36,7 +36,7 @@ def _is_node(x: object) -> bool:
     return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def _as_tree(f: Any) -> Any:
+def _as_tree(f: Callable[..., PyTree]) -> PyTree:
     """`f` as a tree, with any object that it is bound to among the leaves."""
     if isinstance(f, types.MethodType) and _is_node(f.__self__):
         return jax.tree_util.Partial(f.__func__, f.__self__)
@@ -45,7 +45,7 @@ def _as_tree(f: Any) -> Any:
     return f
 
 
-def _call(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
     return f(*args, **kwargs)
 
 
@@ -57,24 +57,24 @@ def _is_array(x: object) -> bool:
 class _Arrays:
     """A tree with its arrays taken out. `fill` puts others in their places."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: PyTree) -> None:
         paths, self._tree = jax.tree.flatten_with_path(tree)
         self._places = [i for i, (_, leaf) in enumerate(paths) if _is_array(leaf)]
         self._others = [None if _is_array(leaf) else leaf for _, leaf in paths]
         self.paths = [paths[i][0] for i in self._places]
 
-    def take(self, tree: Any) -> list[jax.Array]:
+    def take(self, tree: PyTree) -> list[jax.Array]:
         leaves = jax.tree.leaves(tree)
         return [leaves[i] for i in self._places]
 
-    def fill(self, arrays: Sequence[jax.Array]) -> Any:
+    def fill(self, arrays: Sequence[jax.Array]) -> PyTree:
         leaves = list(self._others)
         for i, array in zip(self._places, arrays, strict=True):
             leaves[i] = array
         return jax.tree.unflatten(self._tree, leaves)
 
 
-def trace(f: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+def trace(f: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> Call:
     """Calls `f` on abstract arrays. All else among the arguments is passed as it is."""
     given = (_as_tree(f), args, kwargs)
     nodes = [leaf for leaf in jax.tree.leaves(given, is_leaf=_is_node) if _is_node(leaf)]
@@ -92,7 +92,7 @@ def trace(f: Callable[..., Any], args: Any, kwargs: Any) -> Call:
         outputs.append(_Arrays(returned))
         return outputs[0].take(returned)
 
-    def finish(arrays: Sequence[jax.Array]) -> Any:
+    def finish(arrays: Sequence[jax.Array]) -> PyTree:
         result, changes = outputs[0].fill(arrays)
         if nnx and changes:
             nnx.update(nodes, changes)
@@ -111,7 +111,7 @@ def trace(f: Callable[..., Any], args: Any, kwargs: Any) -> Call:
 _NODE = object()
 
 
-def _changes(before: Any, nodes: list[Any]) -> Any:
+def _changes(before: PyTree, nodes: list[PyTree]) -> PyTree:
     """The part of the nodes' state that is new. The rest may belong to an outer trace."""
     nnx = sys.modules["flax.nnx"]
     old = {path: list(map(id, jax.tree.leaves(x))) for path, x in nnx.to_flat_state(before)}

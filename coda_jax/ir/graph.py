@@ -10,10 +10,11 @@ import dataclasses
 import enum
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from coda_jax.ir import elementwise
 
@@ -61,7 +62,7 @@ class Node:
         return self.args[0].is_tile or self.args[0].kind == Kind.PER_GROUP
 
 
-_nodes: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
+_nodes: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
@@ -92,7 +93,7 @@ def column_index() -> Node:
     return _intern("column_index", (), (), INT, Kind.PER_COLUMN)
 
 
-def constant(value: Any, dtype: np.dtype = FLOAT) -> Node:
+def constant(value: ArrayLike | np.generic, dtype: np.dtype = FLOAT) -> Node:
     return _intern("constant", (), (np.asarray(value).astype(dtype).item(),), dtype, Kind.SCALAR)
 
 

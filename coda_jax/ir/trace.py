@@ -5,7 +5,6 @@ import functools
 import pathlib
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,6 +14,7 @@ from coda_jax.ir import graph
 from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.importer import EpilogueError, Importer, Size
 from coda_jax.ir.roles import Value
+from coda_jax.trees import PyTree
 
 # Refusals and `explain` name the user's line, and never one inside the core.
 for _part in pathlib.Path(__file__).parents[1].iterdir():
@@ -50,7 +50,7 @@ class Traced:
     def nodes(self) -> list[Node]:
         return [result.node for result in self.results]
 
-    def __call__(self, *args: jax.Array) -> Any:
+    def __call__(self, *args: jax.Array) -> PyTree:
         """The epilogue again, as it was when it was traced."""
         return jax.tree.unflatten(self.tree, core.jaxpr_as_fun(self.jaxpr)(*args))
 
@@ -65,7 +65,11 @@ def _symbols() -> tuple[Size, ...]:
 
 
 def trace(
-    epilogue: Callable[..., Any], leaves: Sequence[Node], rows: int, columns: int, group: int | None
+    epilogue: Callable[..., PyTree],
+    leaves: Sequence[Node],
+    rows: int,
+    columns: int,
+    group: int | None,
 ) -> Traced:
     """Calls `epilogue` on abstract values of `[rows, group or columns]`, one for each leaf."""
     width = group or columns

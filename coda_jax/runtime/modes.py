@@ -1,6 +1,7 @@
 """Refuses the derivatives that a fused backward cannot give, and says what to use."""
 
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import NoReturn
 
 import jax
 from jax.extend import core
@@ -9,11 +10,11 @@ from jax.interpreters import ad, batching, mlir
 _ADVICE = 'Pass implementation="autodiff", which JAX can differentiate in any mode and to any order'
 
 
-def _refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
+def _refuse_forward_mode(*_: object, **__: object) -> NoReturn:
     raise TypeError(f"coda_jax's fused ops have no forward-mode derivative. {_ADVICE}")
 
 
-def _batch(args: Any, axes: Any) -> tuple[jax.Array, int]:
+def _batch(args: Sequence[jax.Array], axes: Sequence[int]) -> tuple[jax.Array, int]:
     if axes[0] is None:  # Many tangents for one value, as in jacfwd.
         _refuse_forward_mode()
     return _tangent_p.bind(*args), axes[1]
@@ -38,11 +39,11 @@ reverse_mode_only.defjvp(lambda xs, tangents: (xs[0], _tangent_p.bind(*xs, *tang
 
 
 @jax.custom_jvp
-def first_order_only(arrays: Any) -> Any:
+def first_order_only[T](arrays: T) -> T:
     """Guards a custom rule. Cached statistics would falsify a second derivative."""
     return arrays
 
 
 @first_order_only.defjvp
-def _(*_: Any) -> NoReturn:
+def _(*_: object) -> NoReturn:
     raise TypeError(f"coda_jax's fused ops have no second derivative. {_ADVICE}")

@@ -5,13 +5,14 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding
+
+from coda_jax.trees import PyTree
 
 _row_axes = jax.make_user_context(default_value=("data",))
 
@@ -118,18 +119,18 @@ class Rows:
 
     def map(
         self,
-        fn: Callable[..., Any],
-        args: Any,
-        are_rows: Any,
-        returns_rows: Any,
+        fn: Callable[..., PyTree],
+        args: PyTree,
+        are_rows: PyTree,
+        returns_rows: PyTree,
         check_vma: bool = False,
-    ) -> Any:
+    ) -> PyTree:
         """`fn(*args)` on each device. The two trees of booleans say which arrays have rows."""
         mesh = self.mesh
         if mesh is None:
             return fn(*args)
 
-        def place(is_row: bool, tree: Any) -> Any:
+        def place(is_row: bool, tree: PyTree) -> PyTree:
             sharding = NamedSharding(mesh, self.partition(is_row, explicit_only=True))
             return jax.tree.map(lambda x: jax.reshard(x, sharding), tree)
 
@@ -179,7 +180,9 @@ def vary_together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     return [vary(x, varying_axes(arrays)) for x in arrays]
 
 
-def over_rows(fn: Callable[..., Any], rows: Sequence[Any], shared: Sequence[Any] = ()) -> Any:
+def over_rows(
+    fn: Callable[..., PyTree], rows: Sequence[PyTree], shared: Sequence[PyTree] = ()
+) -> PyTree:
     """`fn(*rows, *shared)`, with `rows` and all results split along their first dimension."""
     layout = Rows.of(jax.typeof(jax.tree.leaves(rows)[0]), dimensions=1)
     return layout.map(fn, (*rows, *shared), (True,) * len(rows) + (False,) * len(shared), True)

@@ -9,7 +9,6 @@ The mean square comes from the epilogue that made `x`, the gain `γ` rides on th
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +24,7 @@ from coda_jax.runtime.sharding import Rows, whole
 from coda_jax.stages.plan import Builder, Gain, Plain, Plan, Step, rewrite_stages
 from coda_jax.stages.stage import Arguments, Stage, Term, operand_key
 from coda_jax.stages.statistic import Measure, Statistic, mean_square, measured
+from coda_jax.trees import PyTree
 
 
 def defer_norms(plan: Plan) -> Plan:
@@ -105,7 +105,7 @@ def _row_scaled(stage: Stage, number: int, eps: float) -> Stage:
     """`stage`, whose epilogue first scales its accumulators by its new operand `number`."""
     inner, ways, program = stage.traced, stage.ways, stage.program
 
-    def epilogue(*args: jax.Array) -> Any:
+    def epilogue(*args: jax.Array) -> PyTree:
         r = epilogues.row_scale(args[-1], eps)
         return inner(*(acc * r for acc in args[:ways]), *args[ways:-1])
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.extend.core import Var
@@ -12,6 +12,7 @@ from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.program import Output
 from coda_jax.stages.stage import Arguments, Stage
 from coda_jax.stages.statistic import Measure, Statistic
+from coda_jax.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,7 +43,7 @@ class Step(NamedTuple):
     """One operation. A stage reads `Arguments`, and any other a tuple of variables."""
 
     op: Stage | Measure | Statistic | Quantise | Plain
-    args: Any
+    args: PyTree
     outputs: tuple[Var, ...]
     scope: str = ""
 

@@ -88,7 +88,7 @@ class RopeScaling(dict[str, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (dict(self),)
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
