@@ -21,6 +21,14 @@ EMBEDDING_FACTORS = ("lora_embedding_A", "lora_embedding_B")
 class FrozenParam(nnx.Variable):
     """A parameter that is not trained. It is no `nnx.Param`, so optimizers pass it by."""
 
+    @property
+    def sharding(self) -> jax.sharding.Sharding | jax.P | None:
+        """Under a mesh, `nnx.eval_shape` takes a value that has no sharding for one array."""
+        value = self.get_value()
+        if isinstance(value, coda.Frozen):
+            return jax.tree.leaves(value)[0].sharding or jax.P()
+        return value.sharding
+
 
 @dataclasses.dataclass(frozen=True)
 class LoRA:

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType
 
-from coda_jax.models import Llama, layers, merge_lora, reference
+from coda_jax.models import Llama, add_lora, layers, merge_lora, reference
 from tests.models.helpers import NEWER_FAMILIES, adapted, batch, build, lora_scale, runs, tiny
 from tests.numerics import assert_close
 
@@ -67,6 +67,17 @@ def test_the_loss_and_its_gradients(family, precision, targets, axis_type):
     with four_devices(axis_type):
         found = loss_and_gradients(Llama.loss, *sharded((model, *data)))
     assert_close(found, expected, TOLERANCE[precision])
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=str)
+def test_an_fp8_base_has_shapes_under_a_mesh(axis_type):
+    def describe():
+        model = nnx.eval_shape(lambda: add_lora(Llama(tiny(), precision="fp8", rngs=nnx.Rngs(0))))
+        return [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(model)]
+
+    expected = describe()
+    with four_devices(axis_type):
+        assert describe() == expected
 
 
 def test_sharded_adapters_are_merged_on_export(tmp_path):

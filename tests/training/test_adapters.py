@@ -80,7 +80,7 @@ def test_a_resume_on_another_base_is_refused(tuned, tmp_path, monkeypatch):
 def test_an_adapter_goes_on_training_over_an_fp8_base(tuned, tmp_path):
     options = {"model": str(tuned.folder / "adapter"), "precision": "fp8", "steps": 2}
     options |= {"eval_data": MICRO["data"], "eval_rows": None}
-    state = run(**options, output=tmp_path, export=tmp_path / "model")
+    state = run(2, **options, output=tmp_path, export=tmp_path / "model")
     assert state.params.keys() == tuned.state.params.keys()
     start, end = metrics(tmp_path)[0], metrics(tuned.folder)[-1]
     assert start["held_out_loss"] == pytest.approx(end["held_out_loss"], rel=0.003)
