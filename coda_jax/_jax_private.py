@@ -9,6 +9,12 @@ import jax.numpy as jnp
 type Spans = tuple[jax.Array, jax.Array]
 
 
+def vmapped_mesh_axes() -> tuple[frozenset[str], frozenset[str]]:
+    """The mesh axes that split the batch of an enclosing `vmap`: Explicit ones, and named ones."""
+    axes = importlib.import_module("jax._src.core").get_axis_env()
+    return axes.explicit_mesh_axis_names, axes.spmd_axis_names
+
+
 def cudnn_attention(
     q: jax.Array,
     k: jax.Array,

@@ -8,6 +8,7 @@ import jax
 from jax.extend import core
 
 from coda_jax.autodiff.run import run
+from coda_jax.runtime.sharding import batch_axes, on_the_mesh
 from coda_jax.stages.reading import read
 from coda_jax.stages.rewrites import rewritten
 
@@ -53,6 +54,10 @@ def chain[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
 
         # With no arguments, every array that `fn` reads becomes a constant of the jaxpr.
         closed, shapes = jax.make_jaxpr(recorded, return_shape=True)()
+        if batch_axes():
+            # Each example has its own gradient of a weight, which JAX can type only on a mesh.
+            placed = list(map(on_the_mesh, closed.consts))
+            closed = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr, placed))()
         plan = rewritten(read(closed.jaxpr))
         results = run(plan, closed.consts, spare=_size(closed.jaxpr))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)

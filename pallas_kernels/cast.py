@@ -22,6 +22,7 @@ from coda_jax.pallas_kernels.memory import (
     ROW_MULTIPLE,
     Ref,
     load_vector,
+    narrow_indices,
     pad,
     store_transposed,
     swizzled,
@@ -117,6 +118,7 @@ def _walk(
     plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the stores that read it.
 
 
+@narrow_indices()
 def cast_to_fp8(
     x: jax.Array,
     *,

@@ -18,7 +18,14 @@ from coda_jax.pallas_kernels.config import (
 )
 from coda_jax.pallas_kernels.epilogue import Globals, TileEpilogue
 from coda_jax.pallas_kernels.mainloop import Ring
-from coda_jax.pallas_kernels.memory import COLUMN_MULTIPLE, ROW_MULTIPLE, Ref, pad, swizzle_columns
+from coda_jax.pallas_kernels.memory import (
+    COLUMN_MULTIPLE,
+    ROW_MULTIPLE,
+    Ref,
+    narrow_indices,
+    pad,
+    swizzle_columns,
+)
 from coda_jax.pallas_kernels.precompile import precompiled
 from coda_jax.pallas_kernels.problem import ROWS, Epilogue, Reduction, TileOut
 from coda_jax.pallas_kernels.reductions import REDUCERS, State
@@ -129,6 +136,7 @@ def _run(
         plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the stores that read it.
 
 
+@narrow_indices()
 def launch(
     operands: Operands, *, schedule: Schedule, epilogue: Epilogue, name: str, interpret: bool
 ) -> tuple[list[jax.Array], list[jax.Array]]:

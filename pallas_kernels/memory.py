@@ -1,7 +1,8 @@
 """Buffers in the layout that bulk copies and tensor cores agree on, and moves to and from them."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,13 @@ type Scratch = pl.MemoryRef | plgpu.Barrier | plgpu.ClusterBarrier | Sequence[Sc
 
 # Bulk copies move whole swizzle tiles, so arrays are padded to these multiples at least.
 ROW_MULTIPLE, COLUMN_MULTIPLE = 8, 64
+
+
+@contextlib.contextmanager
+def narrow_indices() -> Iterator[None]:
+    """A kernel's integers are 32 bits wide, even in a program that has turned on 64."""
+    with jax.enable_x64(False):
+        yield
 
 
 def swizzle_columns(columns: int, dtype: np.dtype) -> int:

@@ -133,5 +133,6 @@ def _weight_gradient(use: Use, x: Factor, d_acc: Factor, like: jax.core.ShapedAr
     if use.is_fp8:
         total = dispatch.multiply_transposed(name, left, right, stage.rows, stage.implementation)
         return total.astype(like.dtype)
-    sharding = like.sharding if like.sharding.mesh.explicit_axes else None
+    mesh = stage.rows.mesh or like.sharding.mesh  # A NumPy array has none of its own.
+    sharding = jax.NamedSharding(mesh, like.sharding.spec) if mesh.explicit_axes else None
     return dispatch.multiply(name, left, right, like.dtype, sharding=sharding)

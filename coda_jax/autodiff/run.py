@@ -8,6 +8,7 @@ import jax
 from coda_jax.autodiff import custom_rule
 from coda_jax.autodiff.backward import backward
 from coda_jax.autodiff.forward import forward
+from coda_jax.runtime.sharding import with_present_axes
 from coda_jax.stages.plan import Plan
 
 
@@ -23,5 +24,6 @@ def run(plan: Plan, inputs: Sequence[jax.Array], spare: int) -> list[jax.Array]:
     if any(unfused):
         raise ValueError('implementation="autodiff" must be used by all of a chain or none')
     spare += 2 * sum(len(jax.tree.leaves(args)) for _, args in plan.stages)
-    rules = functools.partial(forward, plan), functools.partial(backward, plan)
-    return custom_rule.apply(primal, *rules, inputs, spare)
+    forward_rule = with_present_axes(functools.partial(forward, plan))
+    backward_rule = with_present_axes(functools.partial(backward, plan))
+    return custom_rule.apply(with_present_axes(primal), forward_rule, backward_rule, inputs, spare)

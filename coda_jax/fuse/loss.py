@@ -13,6 +13,7 @@ from coda_jax.fuse.products import Projection
 from coda_jax.fuse.softmax import Logits, Polynomial, Reader, Symbol
 from coda_jax.fuse.terms import Term
 from coda_jax.runtime.notes import line_of
+from coda_jax.runtime.sharding import batch_axes
 
 
 class Formula(NamedTuple):
@@ -37,6 +38,8 @@ class Loss:
 
 def find(projection: Projection, after: Sequence[Equation], flat: Flat) -> Loss:
     """The loss that the equations `after` a projection compute, if no other needs its logits."""
+    if batch_axes():
+        raise UnprovenError("a `vmap` outside `fuse` maps over a mesh axis. Move it inside")
     downstream = {projection.result, *(value for equation in after for value in equation.outputs)}
     formulas: dict[Value, Formula] = {}
     tried, rows = {projection.result}, projection.shape[0]

@@ -19,6 +19,7 @@ from coda_jax.ir.graph import FLOAT
 from coda_jax.pallas_kernels.cast import cast_to_fp8
 from coda_jax.runtime import implementation as implementations
 from coda_jax.runtime import launches
+from coda_jax.runtime.batching import in_turn, with_vmap_rule
 from coda_jax.runtime.implementation import Implementation
 from coda_jax.runtime.product import FIRST, FP8, LAST, Factor
 from coda_jax.runtime.sharding import Rows, left_sharded, vary, whole
@@ -166,12 +167,14 @@ def _cast_matrix(
     name = launches.unique_name("cast", (m, n, 0), loads, stores, jax.tree.structure(factors))
     launch = launches.Launch(name, chosen, (m, n, 0), loads, stores, reason="to FP8")
 
-    def call(x: jax.Array, scales: Copies, factors: Factors) -> Copies:
+    def once(args: tuple[jax.Array, Copies, Factors]) -> Copies:
         caster = _caster(name, chosen, implementations.multiprocessors(chosen))
-        return launches.mark(launch, caster(x, scales, factors))
+        return launches.mark(launch, caster(*args))
 
-    looped = call if chosen == "xla" else jax.custom_batching.sequential_vmap(call)
-    return looped(x, scales, factors)
+    def call(args: tuple[jax.Array, Copies, Factors]) -> Copies:
+        return with_vmap_rule(once, functools.partial(in_turn, call))(args)
+
+    return (once if chosen == "xla" else call)((x, scales, factors))
 
 
 @functools.lru_cache(maxsize=1024)

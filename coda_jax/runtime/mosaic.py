@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from coda_jax.pallas_kernels.schedule import Schedule
 from coda_jax.runtime import configs, launches
 from coda_jax.runtime import implementation as implementations
 from coda_jax.runtime.arrays import Evaluator
+from coda_jax.runtime.batching import in_turn, with_vmap_rule
 from coda_jax.runtime.implementation import KERNEL_DTYPES, Implementation
 from coda_jax.runtime.modes import first_order_only
 from coda_jax.runtime.partition import partition
@@ -94,9 +94,7 @@ class Kernel:
     scales: tuple[str, ...] = dataclasses.field(compare=False)
 
     def __call__(self, arrays: Operands) -> Results:
-        call = jax.custom_batching.custom_vmap(lambda arrays: self._launch(arrays))
-        call.def_vmap(self._batched)
-        return call(first_order_only(arrays))
+        return with_vmap_rule(self._launch, self._batched)(first_order_only(arrays))
 
     def _launch(self, arrays: Operands) -> Results:
         task = problem(self.program, arrays, self.transposed)
@@ -106,35 +104,26 @@ class Kernel:
         launch = dataclasses.replace(launch, reason=reason, scales=self.scales)
         return launches.mark(launch, call(arrays))
 
-    def _batched(
-        self, size: int, batched: Sequence[Operands], arrays: Operands
-    ) -> tuple[Results, Results]:
+    def _batched(self, size: int, mask: Operands, arrays: Operands) -> Results:
         """Folds the batch into the rows when they share everything else; otherwise loops."""
-        (mask,) = batched
-        unshared = mask.b, mask.columns, mask.scalars, self.program.by_strip
-        shares_weights = not any(jax.tree.leaves(unshared))
-        if shares_weights and all(axis != ROWS for _, axis in partition(self.program).reductions):
+        epilogue, unshared = partition(self.program), (mask.b, mask.columns, mask.scalars)
+        reduces_rows = any(axis == ROWS for _, axis in epilogue.reductions)
+        if reduces_rows or any(jax.tree.leaves((unshared, self.program.by_strip))):
+            return in_turn(self, size, mask, arrays)
 
-            def fold(x: jax.Array, is_batched: bool) -> jax.Array:
-                return lax.collapse(x if is_batched else lax.broadcast(x, (size,)), 0, 2)
+        def fold(x: jax.Array, is_batched: bool) -> jax.Array:
+            return lax.collapse(x if is_batched else lax.broadcast(x, (size,)), 0, 2)
 
-            def unfold(x: jax.Array, is_transposed: bool = False) -> jax.Array:
-                if is_transposed:
-                    return x.reshape(len(x), size, -1).swapaxes(0, 1)
-                return x.reshape(size, -1, *x.shape[1:])
+        def unfold(x: jax.Array, is_transposed: bool = False) -> jax.Array:
+            if is_transposed:
+                return x.reshape(len(x), size, -1).swapaxes(0, 1)
+            return x.reshape(size, -1, *x.shape[1:])
 
-            fields = ("a", "tiles", "rows")
-            folded = {f: jax.tree.map(fold, getattr(arrays, f), getattr(mask, f)) for f in fields}
-            tiles, reductions = self(arrays._replace(**folded))
-            transposed = [out.transposed for out in partition(self.program).stores]
-            results = list(map(unfold, tiles, transposed)), list(map(unfold, reductions))
-        else:
-
-            def one(i: jax.Array) -> Results:
-                return self(jax.tree.map(lambda x, is_b: x[i] if is_b else x, arrays, mask))
-
-            results = lax.map(one, jnp.arange(size))
-        return results, jax.tree.map(lambda _: True, results)
+        fields = ("a", "tiles", "rows")
+        folded = {f: jax.tree.map(fold, getattr(arrays, f), getattr(mask, f)) for f in fields}
+        tiles, reductions = self(arrays._replace(**folded))
+        transposed = [out.transposed for out in epilogue.stores]
+        return list(map(unfold, tiles, transposed)), list(map(unfold, reductions))
 
 
 @functools.lru_cache(maxsize=1024)

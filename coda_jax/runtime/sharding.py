@@ -12,9 +12,11 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding
 
+from coda_jax._jax_private import vmapped_mesh_axes
 from coda_jax.trees import PyTree
 
 _row_axes = jax.make_user_context(default_value=("data",))
+_batch_axes = jax.make_user_context(default_value=frozenset())
 
 
 def row_axis(*names: str) -> contextlib.AbstractContextManager[None]:
@@ -28,12 +30,38 @@ def row_axis(*names: str) -> contextlib.AbstractContextManager[None]:
     return _row_axes(names)
 
 
+def _free_row_axes() -> tuple[str, ...]:
+    """What `row_axis` names, less the axes that a `vmap` has named for its batch."""
+    return tuple(axis for axis in _row_axes.value if axis not in vmapped_mesh_axes()[1])
+
+
+def batch_axes() -> frozenset[str]:
+    """The Explicit axes that split the batch of an enclosing `vmap`."""
+    return vmapped_mesh_axes()[0] | _batch_axes.value
+
+
+def without_batch_axes(axes: Sequence[str]) -> contextlib.AbstractContextManager[None]:
+    """For a rule of `vmap`'s own, to which the batch is a dimension like any other."""
+    return _batch_axes(_batch_axes.value.difference(axes))
+
+
+def with_present_axes[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
+    """`fn`, splitting rows as it would now. JAX traces a derivative's rules in another context."""
+    rows, batch = _free_row_axes(), batch_axes()
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        with _row_axes(rows), _batch_axes(batch):
+            return fn(*args, **kwargs)
+
+    return call
+
+
 def _axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
 def _auto_row_axes(mesh: AbstractMesh, shape: tuple[int, ...]) -> tuple[str, ...]:
-    wanted = _row_axes.value
+    wanted = _free_row_axes()
     if all(mesh.shape[axis] == 1 for axis in mesh.auto_axes) or not wanted:
         return ()
     found = tuple(axis for axis in wanted if axis in mesh.auto_axes)
@@ -136,14 +164,24 @@ class Rows:
 
         if mesh.explicit_axes:
             args = jax.tree.map(place, are_rows, args)
+        # JAX keeps the Explicit axes of a `vmap` to itself. A kernel's rule for it splits those.
+        explicit, named = batch_axes(), vmapped_mesh_axes()[1]
+        axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes) - explicit
+        if not axes:
+            return jax.tree.map(place, returns_rows, fn(*args)) if explicit else fn(*args)
         return jax.shard_map(
             fn,
             mesh=mesh,
             in_specs=jax.tree.map(self.partition, are_rows),
             out_specs=jax.tree.map(self.partition, returns_rows),
-            axis_names=frozenset(mesh.axis_names) - frozenset(mesh.manual_axes),
-            check_vma=check_vma,
+            axis_names=axes,
+            check_vma=check_vma and not named,  # JAX's check fails on what `vmap` splits.
         )(*args)
+
+
+def on_the_mesh(x: jax.Array) -> jax.Array:
+    """`x`, replicated over the current mesh if it has none, as a NumPy array has not."""
+    return jax.reshard(x, jax.P()) if jax.typeof(x).sharding.mesh.empty else x
 
 
 def whole(x: jax.Array) -> jax.Array:

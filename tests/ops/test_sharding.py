@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax.extend import core
 from jax.sharding import AxisType, NamedSharding
 
 import coda_jax as coda
-from tests.harness import BF16, F32, lower_for_cuda, normal, reference, weight
+from tests.harness import BF16, F32, TOLERANCE, lower_for_cuda, normal, reference, weight
 from tests.numerics import assert_close
 from tests.ops import plain
 
@@ -97,6 +99,63 @@ def test_a_mesh_of_one_device_may_come_from_the_arguments(kind):
     args = problem()
     found = jax.jit(step("xla", chunk_size=5))(*placed(args, mesh_of(kind, data=1)))
     assert_close(found, reference(step("xla"), *args), 1e-5)
+
+
+def test_weights_that_were_never_placed_on_the_mesh():
+    args, mesh = problem(), mesh_of(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        found = jax.jit(step("xla"))(jax.device_get(args[0]), *placed(args, mesh)[1:])
+    assert_close(found, reference(step("xla"), *args), 1e-5)
+
+
+def one_example(w, x, labels):
+    w = jax.tree.map(lambda array: array.astype(x.dtype), w)
+    x += (jax.nn.silu(x @ w["gate"]) * (x @ w["up"])) @ w["down"]
+    return optax.softmax_cross_entropy_with_integer_labels((x @ w["head"]).astype(F32), labels)
+
+
+def over_examples(fn, **options):
+    def mean(w, x, _, labels):
+        return jax.vmap(fn, (None, 0, 0), **options)(w, x, labels.clip(0)).mean()
+
+    return jax.value_and_grad(mean, (0, 1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(AxisType.Explicit, {}), (AxisType.Auto, {"spmd_axis_name": "data"})]
+)
+def test_a_vmap_over_the_sharded_batch(kind, options):
+    args, mesh = problem(), mesh_of(kind)
+    w, (x, *rest) = jax.device_get(args[0]), placed(args, mesh)[1:]
+    with jax.set_mesh(mesh):
+        fused = jax.jit(over_examples(coda.fuse(one_example, "xla"), **options))
+        compiled = fused.lower(w, x, *rest).compile()
+        in_fp8 = over_examples(coda.fuse(one_example, "mosaic", "fp8"), **options)
+        assert "coda_cast" in lower_for_cuda(in_fp8, w, x.astype(BF16), *rest).as_text()
+    assert_close(compiled(w, x, *rest), reference(over_examples(one_example), *args), 1e-5)
+    assert_no_activation_moves(compiled)
+
+
+def test_under_such_a_vmap_each_device_launches_once_for_its_examples():
+    (w, x, *_), mesh = problem(BF16), mesh_of(AxisType.Explicit)
+
+    def mapped(implementation):
+        gemm = functools.partial(coda.gemm, epilogue=jnp.tanh, implementation=implementation)
+        return jax.vmap(gemm, (0, None))
+
+    def stand_in(operands, **_):
+        assert len(operands.a[0]) in (LENGTH, BATCH * LENGTH // 4)
+        return [jnp.tanh(jnp.dot(operands.a[0], operands.b[0][0]))], []
+
+    with jax.set_mesh(mesh):
+        args = jax.device_put(x, P("data")), jax.device_put(w["up"], P())
+        text = lower_for_cuda(mapped("mosaic"), *args).as_text()
+        with mock.patch("coda_jax.pallas_kernels.kernel.launch", stand_in):
+            found = jax.jit(mapped("interpret"))(*args)  # The interpreter takes one device.
+        with pytest.raises(NotImplementedError, match="Give it the whole batch"):
+            jax.vmap(lambda x: coda.linear_cross_entropy(x, args[1], jnp.arange(LENGTH)))(args[0])
+    assert f"_{BATCH * LENGTH // 4}x{D}x{D}_" in text
+    assert_close(found, reference(lambda x, w: jnp.tanh(x @ w), x, w["up"]), TOLERANCE[BF16])
 
 
 @axis_types

@@ -193,3 +193,15 @@ def test_one_jitted_function_differentiated_in_several_ways():
     args = x, weights[1], weights[3]
     found = harness.reference(uses(jax.jit(chunked)), *args)
     assert_close(found, harness.reference(uses(plain_language_model), *args), 1e-4)
+
+
+def test_the_kernels_lower_in_a_program_with_64_bit_types():
+    def loss(x, w, labels):
+        options = {"implementation": "mosaic", "precision": "fp8"}
+        hidden = coda.linear_swiglu(x, w, w, **options)
+        return coda.linear_cross_entropy(hidden, w, labels, return_stats=True, **options)[0]
+
+    args = normal(64, 128), weight(128, 128, F32)
+    with jax.enable_x64(True):
+        text = lower_for_cuda(jax.grad(loss, (0, 1)), *args, jnp.arange(64)).as_text()
+    assert "coda_swiglu_backward" in text and "coda_cast" in text

@@ -19,7 +19,7 @@ from coda_jax.pallas_kernels.config import FRAGMENT_ROWS
 from coda_jax.pallas_kernels.memory import COLUMN_MULTIPLE, ROW_MULTIPLE
 from coda_jax.runtime import implementation as implementations
 from coda_jax.runtime.implementation import Implementation, Precision
-from coda_jax.runtime.sharding import Rows, cast_weight, vary_together, whole
+from coda_jax.runtime.sharding import Rows, batch_axes, cast_weight, vary_together, whole
 from coda_jax.stream import Stream
 from coda_jax.weights import LowRank, WeightLike
 
@@ -76,6 +76,12 @@ def linear_cross_entropy(
     implementations.check(implementation, value.dtype)
     implementations.check_precision(precision, implementation)
     _check_options(reduction, ignore_index, soft_cap, label_smoothing, z_loss, chunk_size)
+
+    if batch_axes():
+        raise NotImplementedError(
+            "linear_cross_entropy cannot run under a vmap whose batch an Explicit mesh axis "
+            "splits. Give it the whole batch, or put the vmap inside jax.shard_map"
+        )
 
     gain = r = share = None
     if norm is not None:
