@@ -22,6 +22,8 @@ _OURS = {
     "coda with none ignored": "coda-jax, with no row ignored",
     "coda fp8": "coda-jax, FP8",
     "coda fp8 head": "coda-jax, FP8 with the head",
+    "coda command": "coda-jax train",
+    "coda command fp8": "coda-jax train, FP8",
     "coda fuse": "Plain JAX under fuse",
     "coda fuse fp8": "Plain JAX under fuse, FP8",
 }

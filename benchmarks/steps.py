@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import optax
@@ -12,6 +12,7 @@ from benchmarks.draw import Draw
 from benchmarks.settings import Sizes
 from coda_jax.models import LlamaConfig
 from coda_jax.models.presets import PRESETS
+from coda_jax.models.training import TrainState
 
 LEARNING_RATE, WEIGHT_DECAY = 1e-5, 0.1
 OPTIMIZER = optax.chain(
@@ -25,13 +26,8 @@ E5M2_TOLERANCE = 0.75  # For the FP8 peer, whose gradients have a bit less than 
 _BATCHES = 16
 
 
-class State(NamedTuple):
-    params: Tree
-    opt_state: optax.OptState
-
-
-def start(params: Tree) -> State:
-    return State(params, OPTIMIZER.init(params))
+def start(params: Tree) -> TrainState:
+    return TrainState(params, OPTIMIZER.init(params))
 
 
 def batches(rows: int, length: int, vocabulary: int) -> tuple[jax.Array]:
@@ -46,14 +42,14 @@ def next_batch(opt_state: optax.OptState, batches: jax.Array) -> tuple[jax.Array
     return text[:, :-1], text[:, 1:]
 
 
-def train_step(loss: Callable[..., jax.Array]) -> Callable[..., tuple[State, jax.Array]]:
+def train_step(loss: Callable[..., jax.Array]) -> Callable[..., tuple[TrainState, jax.Array]]:
     """`(state, batches, *frozen) -> (state, loss)`, for `loss(params, *frozen, tokens, labels)`."""
 
-    def step(state: State, batches: jax.Array, *frozen: Tree) -> tuple[State, jax.Array]:
+    def step(state: TrainState, batches: jax.Array, *frozen: Tree) -> tuple[TrainState, jax.Array]:
         batch = next_batch(state.opt_state, batches)
         value, grads = jax.value_and_grad(loss)(state.params, *frozen, *batch)
         updates, opt_state = OPTIMIZER.update(grads, state.opt_state, state.params)
-        return State(optax.apply_updates(state.params, updates), opt_state), value
+        return TrainState(optax.apply_updates(state.params, updates), opt_state), value
 
     return step
 

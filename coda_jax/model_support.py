@@ -1,7 +1,7 @@
 """All that `coda_jax.models` takes from the core besides its public names."""
 
 from coda_jax._jax_private import cudnn_attention
-from coda_jax.runtime.hoisting import hoist_weights
+from coda_jax.runtime.hoisting import hoist_weights, split_casts
 from coda_jax.runtime.modes import reverse_mode_only
 from coda_jax.runtime.sharding import over_rows, vary_together, whole
 
@@ -10,6 +10,7 @@ __all__ = [
     "hoist_weights",
     "over_rows",
     "reverse_mode_only",
+    "split_casts",
     "vary_together",
     "whole",
 ]

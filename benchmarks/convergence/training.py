@@ -15,8 +15,8 @@ from benchmarks.case import F32, Tree
 from benchmarks.convergence.corpus import Corpus
 from benchmarks.modules import initial_parameters, with_parameters
 from benchmarks.programs import UNTIMED
-from benchmarks.steps import State
 from coda_jax.models import Llama, LlamaConfig
+from coda_jax.models.training import TrainState
 
 BASELINE = "bf16"
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -52,16 +52,16 @@ def _loss(config: LlamaConfig, variant: str, params: Tree, text: jax.Array) -> j
 
 
 def _step(
-    config: LlamaConfig, variant: str, state: State, text: jax.Array, rate: jax.Array
-) -> tuple[State, jax.Array]:
+    config: LlamaConfig, variant: str, state: TrainState, text: jax.Array, rate: jax.Array
+) -> tuple[TrainState, jax.Array]:
     loss, grads = jax.value_and_grad(functools.partial(_loss, config, variant))(state.params, text)
     direction, opt_state = _DIRECTION.update(grads, state.opt_state, state.params)
-    return State(optax.tree.add_scale(state.params, -rate, direction), opt_state), loss
+    return TrainState(optax.tree.add_scale(state.params, -rate, direction), opt_state), loss
 
 
 @jax.jit
-def _start(params: Tree) -> State:
-    return State(jax.tree.map(jnp.copy, params), _DIRECTION.init(params))
+def _start(params: Tree) -> TrainState:
+    return TrainState(jax.tree.map(jnp.copy, params), _DIRECTION.init(params))
 
 
 def _rates(peak: float, steps: int) -> np.ndarray:

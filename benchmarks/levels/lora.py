@@ -14,9 +14,9 @@ from benchmarks.case import BF16, Candidate, Case, Tree
 from benchmarks.draw import Draw
 from benchmarks.modules import initial_parameters, with_parameters
 from benchmarks.settings import Settings
-from benchmarks.steps import State
 from coda_jax import models
 from coda_jax.models import Llama, reference
+from coda_jax.models.training import TrainState
 
 _RANK, _ALPHA = 16, 32
 _FIRST_GAIN = "layers.0.input_layernorm"
@@ -37,7 +37,7 @@ def _frozen(model: Llama) -> Llama:
     return models.freeze(model, train=(_FIRST_GAIN,))
 
 
-def _evidence(result: tuple[State, jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _evidence(result: tuple[TrainState, jax.Array]) -> tuple[jax.Array, jax.Array]:
     """The loss, and the gradients of two adapters in each layer that every layout stores alike."""
     state, loss = result
     layers = optax.tree.get(state.opt_state, "mu")["layers"].values()
@@ -68,7 +68,7 @@ def _case(name: str, settings: Settings) -> Case:
         )
 
     def ours(variant: str, prepare: Prepare, **options: Any) -> Candidate:
-        def arrange(batches: jax.Array) -> tuple[State, jax.Array, Tree]:
+        def arrange(batches: jax.Array) -> tuple[TrainState, jax.Array, Tree]:
             _, trained, frozen = parts(prepare, **options)
             return steps.start(nnx.to_pure_dict(trained)), batches, jax.tree.leaves(frozen)
 
@@ -92,7 +92,7 @@ def _case(name: str, settings: Settings) -> Case:
             tolerance=steps.FP8_TOLERANCE if options.get("precision") else None,
         )
 
-    def arrange_plain(batches: jax.Array) -> tuple[State, jax.Array, Tree]:
+    def arrange_plain(batches: jax.Array) -> tuple[TrainState, jax.Array, Tree]:
         _, trained, frozen = parts(_adapted)
         adapters, base = _split(reference.fuse(nnx.to_pure_dict(nnx.merge_state(trained, frozen))))
         return steps.start(adapters), batches, base

@@ -16,11 +16,12 @@ from benchmarks import fp8, steps
 from benchmarks.case import BF16, Candidate, Case, Tree, plain_jax
 from benchmarks.modules import initial_parameters, with_parameters
 from benchmarks.settings import Settings
-from benchmarks.steps import State
 from coda_jax.models import Llama, reference
+from coda_jax.models.training import TrainState
+from coda_jax.models.training.step import Batch, Carried, make_carrying_step
 
 
-def _evidence(result: tuple[State, jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _evidence(result: tuple[TrainState, jax.Array]) -> tuple[jax.Array, jax.Array]:
     """The loss, and the norms' gradients as Adam keeps them. Every layout stores those alike."""
     state, loss = result
     moments = jax.tree.leaves(optax.tree.get(state.opt_state, "mu"))
@@ -34,7 +35,7 @@ def _case(model: str, settings: Settings) -> Case:
     plain = functools.partial(reference.loss, config, dtype=BF16)
 
     def stored_as(layout: Callable[[Tree], Tree]) -> dict[str, Any]:
-        def arrange(batches: jax.Array) -> tuple[State, jax.Array]:
+        def arrange(batches: jax.Array) -> tuple[TrainState, jax.Array]:
             return steps.start(layout(initial_parameters(build))), batches
 
         return {"arrange": arrange, "view": _evidence, "carries": True}
@@ -56,6 +57,36 @@ def _case(model: str, settings: Settings) -> Case:
 
         return loss
 
+    def command(variant: str, **options: Any) -> Candidate:
+        """The step of `coda-jax train`, whose update writes the next step's 16-bit weights."""
+
+        def summed_loss(params: Tree, batch: Batch) -> jax.Array:
+            model = with_parameters(functools.partial(build, **options), params)
+            return model.loss(**batch, reduction="sum")
+
+        def batch_for(state: TrainState, batches: jax.Array) -> Batch:
+            tokens, labels = steps.next_batch(state.opt_state, batches)
+            return {"tokens": tokens[None], "labels": labels[None]}
+
+        start, take_step = make_carrying_step(summed_loss, steps.OPTIMIZER)
+
+        def arrange(batches: jax.Array) -> tuple[Carried, jax.Array]:
+            state = steps.start(initial_parameters(build))
+            return (state, start(state, batch_for(state, batches))), batches
+
+        def step(carried: Carried, batches: jax.Array) -> tuple[Carried, jax.Array]:
+            carried, metrics = take_step(carried, batch_for(carried[0], batches))
+            return carried, metrics["loss"]
+
+        return Candidate(
+            *("coda", step, variant, arrange),
+            view=lambda result: _evidence((result[0][0], result[1])),
+            carries=True,
+            autotunes=settings.autotune,
+            precision=options.get("precision"),
+            tolerance=steps.FP8_TOLERANCE if options else None,
+        )
+
     def fused(**options: Any) -> Callable[..., jax.Array]:
         return lambda *args: coda.fuse(plain, implementation=implementation, **options)(*args)
 
@@ -72,6 +103,8 @@ def _case(model: str, settings: Settings) -> Case:
         candidate("coda", "fp8", llama(**in_fp8), **in_fp8, **separate),
         candidate("coda", "fp8 head", llama(head_precision="fp8", **in_fp8), **in_fp8, **separate),
         candidate("coda", "fuse fp8", fused(**in_fp8), **in_fp8, **joined),
+        command("command"),
+        command("command fp8", **in_fp8),
         *plain_jax(steps.train_step(plain), **joined),
         # XLA's autotuner times short bursts, and its picks can lose under sustained load.
         candidate("jax", "untuned", plain, autotunes=False, **joined),

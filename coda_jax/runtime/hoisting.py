@@ -1,4 +1,7 @@
-"""Moves the weights' quantisation out of a loop whose body would repeat it. XLA does not."""
+"""Takes the work on weights out of a traced function, so that its caller chooses when that runs.
+
+XLA moves none of it out of a loop, and cannot move it into the step before.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,10 +11,14 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-_HOISTED = "quantise_weight"  # The jitted function in `fp8.py`.
+from coda_jax.runtime.sharding import WEIGHT_CAST
+from coda_jax.trees import PyTree
+
 # The parameters of a call that have one entry for each of its arguments.
 _PER_ARGUMENT = ("in_shardings", "in_layouts", "donated_invars", "prevent_cse")
 _INFO = core.DebugInfo("hoist", "hoist", None, None)
+
+type _Choice = Callable[[core.JaxprEqn], bool]
 
 
 class _Split(NamedTuple):
@@ -21,28 +28,66 @@ class _Split(NamedTuple):
     after: core.Jaxpr
 
 
+class Parts[W, T, R](NamedTuple):
+    """A function `fn(weights, argument)` as `rest(weights, prepare(weights), argument)`."""
+
+    prepare: Callable[[W], list[jax.Array]]
+    rest: Callable[[W, list[jax.Array], T], R]
+
+
 def hoist_weights[T, R](fn: Callable[[T], R], example: T) -> Callable[[T], R]:
     """`fn` for use in a loop. The FP8 weights that it closes over are quantised now, once.
 
     `example` has the types of its argument. Any gradient must be taken inside `fn`.
     """
     closed, results = jax.make_jaxpr(fn, return_shape=True)(example)
-    jaxpr, consts = closed.jaxpr, list(closed.consts)
-    opened = core.Jaxpr(
-        [], [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns, jaxpr.effects, _INFO
-    )
-    split = _splitter()(opened, (True,) * len(consts) + (False,) * len(jaxpr.invars))
-    made = jax.core.eval_jaxpr(split.before, [], *consts) if split else []
+    jaxpr, consts = _opened(closed.jaxpr), list(closed.consts)
+    prepare, rest = _parts(jaxpr, len(consts), results, _quantises)
+    return functools.partial(rest, consts, prepare(consts))
 
-    def body(argument: T) -> R:
-        args = *consts, *jax.tree.leaves(argument), *made
-        arrays = jax.core.eval_jaxpr(split.after if split else opened, [], *args)
+
+def split_casts[W, T, R](fn: Callable[[W, T], R], weights: W, example: T) -> Parts[W, T, R]:
+    """`fn` in two parts, of which the first makes its 16-bit weights, with their gains folded.
+
+    `weights` and `example` have the types of its arguments. It must close over no traced array.
+    """
+    closed, results = jax.make_jaxpr(fn, return_shape=True)(weights, example)
+    consts, count = list(closed.consts), len(closed.consts) + len(jax.tree.leaves(weights))
+    prepare, rest = _parts(_opened(closed.jaxpr), count, results, _casts)
+    return Parts(lambda w: prepare((consts, w)), lambda w, *others: rest((consts, w), *others))
+
+
+def _quantises(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name == "jit" and eqn.params["name"] == "quantise_weight"
+
+
+def _casts(eqn: core.JaxprEqn) -> bool:
+    scopes = (scope.name for scope in eqn.source_info.name_stack.stack)
+    return eqn.primitive.name == "convert_element_type" and WEIGHT_CAST in scopes
+
+
+def _opened(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """`jaxpr`, with its constants as its first inputs."""
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    return core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, _INFO)
+
+
+def _parts(jaxpr: core.Jaxpr, fixed: int, results: PyTree, is_early: _Choice) -> Parts:
+    """The first part gives the results of the early equations that read only `fixed` inputs."""
+    split = _splitter(is_early)(jaxpr, tuple(i < fixed for i in range(len(jaxpr.invars))))
+
+    def prepare(weights: PyTree) -> list[jax.Array]:
+        return jax.core.eval_jaxpr(split.before, [], *jax.tree.leaves(weights)) if split else []
+
+    def rest(weights: PyTree, made: list[jax.Array], argument: PyTree) -> PyTree:
+        args = jax.tree.leaves((weights, argument, made))
+        arrays = jax.core.eval_jaxpr(split.after if split else jaxpr, [], *args)
         return jax.tree.unflatten(jax.tree.structure(results), arrays)
 
-    return body
+    return Parts(prepare, rest)
 
 
-def _splitter() -> Callable[[core.Jaxpr, tuple[bool, ...]], _Split | None]:
+def _splitter(is_early: _Choice) -> Callable[[core.Jaxpr, tuple[bool, ...]], _Split | None]:
     """A function that splits each jaxpr once, so that layers still share their lowering."""
 
     @functools.cache
@@ -54,7 +99,7 @@ def _splitter() -> Callable[[core.Jaxpr, tuple[bool, ...]], _Split | None]:
             if all(flags) and not eqn.effects:
                 before.append(eqn)
                 fixed.update(eqn.outvars)
-                if eqn.primitive.name == "jit" and eqn.params["name"] == _HOISTED:
+                if is_early(eqn):
                     made += [var for var in eqn.outvars if not isinstance(var, core.DropVar)]
                     continue
             if _is_open_call(eqn) and (inner := split(eqn.params["jaxpr"], flags)):

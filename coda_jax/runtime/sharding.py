@@ -15,6 +15,8 @@ from jax.sharding import AbstractMesh, NamedSharding
 from coda_jax._jax_private import vmapped_mesh_axes
 from coda_jax.trees import PyTree
 
+WEIGHT_CAST = "cast_weight"  # The named scope of that function's equations.
+
 _row_axes = jax.make_user_context(default_value=("data",))
 _batch_axes = jax.make_user_context(default_value=frozenset())
 
@@ -200,7 +202,8 @@ def left_sharded(w: jax.Array) -> jax.Array:
 
 def cast_weight(w: jax.Array, dtype: np.dtype) -> jax.Array:
     """`w` in `dtype`, cast where it lies, so that a sharded weight is gathered in that dtype."""
-    return w if w.dtype == dtype else left_sharded(w.astype(dtype))
+    with jax.named_scope(WEIGHT_CAST):
+        return w if w.dtype == dtype else left_sharded(w.astype(dtype))
 
 
 def vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:

@@ -57,6 +57,10 @@ class Placement:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.of_state(x)), tree
         )
 
+    def of_result(self, array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        """A shape from `eval_shape`, on these devices as its type says."""
+        return array.update(sharding=self._sharding(jax.typeof(array).sharding.spec))
+
     def micro_batch_size(self, rows: int, micro_batches: int) -> int:
         """The rows of one micro-batch, rounded up so that the devices get equal shares."""
         return -(-rows // (micro_batches * len(self.devices))) * len(self.devices)

@@ -238,3 +238,11 @@ def pretend_cudnn():
         check_compute_capability=lambda capability: True,
     ):
         yield
+
+
+def equations(jaxpr):
+    """The innermost equations, at any depth. A kernel is one."""
+    for eqn in jaxpr.eqns:
+        is_kernel = eqn.primitive.name == "pallas_call"
+        inner = [] if is_kernel else list(jax.extend.core.jaxprs_in_params(eqn.params))
+        yield from (e for sub in inner for e in equations(sub)) if inner else [eqn]

@@ -26,6 +26,7 @@ from tests.models.helpers import (
     assert_as_recorded,
     batch,
     build,
+    equations,
     tiny,
     write_adapter,
     write_checkpoint,
@@ -214,17 +215,6 @@ def test_an_fp8_base_is_read_quantised_and_exported_from_its_checkpoint(tmp_path
         model.save_pretrained(tmp_path / "export")
     model.save_pretrained(tmp_path / "export", base=tmp_path / "base")
     chex.assert_trees_all_equal(load_file(tmp_path / "export/model.safetensors"), tensors)
-
-
-def equations(jaxpr):
-    for eqn in jaxpr.eqns:
-        inner = (
-            []
-            if eqn.primitive.name == "pallas_call"
-            else jax.extend.core.jaxprs_in_params(eqn.params)
-        )
-        inner = list(inner)
-        yield from (e for sub in inner for e in equations(sub)) if inner else [eqn]
 
 
 @pytest.mark.parametrize("precision", [None, "fp8"])
