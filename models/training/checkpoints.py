@@ -85,6 +85,10 @@ class Saver:
         self._writer = ocp.AsyncCheckpointer(
             ocp.CompositeCheckpointHandler(),
             async_options=ocp.AsyncOptions(timeout_secs=processes.PATIENCE_SECONDS),
+            # The default writes on a thread of its own, which outlives a failed save.
+            checkpoint_metadata_store=ocp.metadata.metadata_store(
+                enable_write=True, blocking_write=True
+            ),
         )
         self._watcher = futures.ThreadPoolExecutor(1)
         self._pending = self._watcher.submit(self._remove_unfinished)
@@ -133,6 +137,8 @@ class Saver:
                 # Renamed first, so that a folder with a step's name is always whole.
                 (self._folder / str(step)).rename(self._folder / f"{step}{_UNFINISHED}")
         finally:
+            # After a failed write, TensorStore's others go on, and may make the folder again.
+            # Nothing can wait for them, so the next run removes what they leave.
             self._remove_unfinished()
 
     def _remove_unfinished(self) -> None:

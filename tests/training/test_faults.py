@@ -3,12 +3,15 @@
 import errno
 import json
 import os
+import queue
 import shutil
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+from orbax.checkpoint._src.metadata.checkpoint import _MetadataStoreImpl
 from safetensors.numpy import load_file
 
 from coda_jax.models.data.errors import InputError
@@ -44,25 +47,48 @@ def test_a_background_save_that_fails_stops_the_run(halfway):
         "The checkpoint of step 4 is intact: the same command resumes it.",
     ]
     assert len(text.splitlines()) < 16
-    assert sorted(path.name for path in (halfway / "checkpoints").iterdir()) == ["2", "4"]
+    assert saved_steps(halfway) == [2, 4]
+    run(output=halfway, steps=5, override=True, keep=3)
+    assert sorted(path.name for path in (halfway / "checkpoints").iterdir()) == ["2", "4", "5"]
 
 
 def test_a_failed_save_is_noticed_in_the_next_step(halfway, monkeypatch):
     monkeypatch.setattr("orbax.checkpoint.CompositeCheckpointHandler.finalize", disk_full)
-    trained = Progress.trained
+    trained, rmtree, cleared = Progress.trained, shutil.rmtree, threading.Event()
+
+    def clear(folder, **options):
+        rmtree(folder, **options)
+        if Path(folder).name.startswith("5."):
+            cleared.set()
 
     def slowly(self, step, values):
         if step == 6:  # As on a large model, the save ends while this step runs.
-            while any(halfway.glob("checkpoints/*tmp*")):
-                time.sleep(0.01)
+            assert cleared.wait(60)
             time.sleep(0.2)
         trained(self, step, values)
 
+    monkeypatch.setattr(shutil, "rmtree", clear)
     monkeypatch.setattr(Progress, "trained", slowly)
     with pytest.raises(OSError, match=r"No space left(.|\n)*step 4 is intact"):
         run(output=halfway, save_every=5, keep=1)
     assert metrics(halfway)[-1]["step"] == 6
     assert saved_steps(halfway) == [2, 4]
+
+
+def test_a_failed_save_is_cleared_away_after_its_last_write(halfway, monkeypatch):
+    monkeypatch.setattr("orbax.checkpoint.CompositeCheckpointHandler.finalize", disk_full)
+    update, still_there = _MetadataStoreImpl.update, queue.SimpleQueue()
+
+    def slowly(self, file_path, **values):
+        time.sleep(0.5)
+        still_there.put(file_path.parent.exists())
+        update(self, file_path, **values)
+
+    monkeypatch.setattr(_MetadataStoreImpl, "update", slowly)
+    with pytest.raises(OSError, match="No space left"):
+        run(output=halfway, save_every=5)
+    assert still_there.get(timeout=60)
+    assert sorted(path.name for path in (halfway / "checkpoints").iterdir()) == ["2", "4"]
 
 
 def test_metrics_that_cannot_be_written_stop_the_run(halfway, monkeypatch):
