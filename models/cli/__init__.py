@@ -1,12 +1,12 @@
 """The command `coda-jax`."""
 
 import io
-import logging
 import sys
 
 import typer
 
 from coda_jax.models.cli.cache import use_compilation_cache
+from coda_jax.models.cli.messages import quieten_orbax
 from coda_jax.models.cli.records import takes_flags
 from coda_jax.models.cli.tuning import TuneOptions, tune_model
 from coda_jax.models.training import evaluation, run
@@ -45,8 +45,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A file's name that the locale cannot spell must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Orbax and its tasks log pages of tracebacks for a failure that the command reports itself.
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+    quieten_orbax()
     use_compilation_cache()
     app(prog_name="coda-jax")

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import logging
+import sys
 import warnings
 from collections.abc import Iterator
 
@@ -33,3 +35,17 @@ def as_messages() -> Iterator[None]:
         advice = f"A smaller --batch-size or --length needs less. With train, {memory.ADVICE}"
         typer.echo(f"error: Out of memory. {error}\n{advice}", err=True)
         raise typer.Exit(1) from error
+
+
+def quieten_orbax() -> None:
+    """Hides the pages of tracebacks that follow a failed save, which the command reports itself."""
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+
+    def unless_late(error: "sys.UnraisableHookArgs") -> None:
+        # A write of TensorStore's that outlives the save finds its event loop gone.
+        if str(error.exc_value) != "Event loop is closed":
+            report(error)
+
+    sys.unraisablehook = unless_late

@@ -1,5 +1,6 @@
 """Writes that fail, and commands that are run again."""
 
+import asyncio
 import errno
 import json
 import os
@@ -8,12 +9,15 @@ import shutil
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import tensorstore
 from orbax.checkpoint._src.metadata.checkpoint import _MetadataStoreImpl
 from safetensors.numpy import load_file
 
+from coda_jax.models.cli.messages import quieten_orbax
 from coda_jax.models.data.errors import InputError
 from coda_jax.models.training.progress import Progress
 from coda_jax.models.training.staging import Destination
@@ -89,6 +93,29 @@ def test_a_failed_save_is_cleared_away_after_its_last_write(halfway, monkeypatch
         run(output=halfway, save_every=5)
     assert still_there.get(timeout=60)
     assert sorted(path.name for path in (halfway / "checkpoints").iterdir()) == ["2", "4"]
+
+
+def test_a_write_that_outlives_its_save_prints_no_traceback(monkeypatch):
+    async def begin(write):
+        next(write.__await__())
+
+    def fail_late():
+        promise, write = tensorstore.Promise.new()
+        asyncio.run(begin(write))
+        promise.set_exception(ValueError("File too large"))
+
+    class Other:
+        __del__ = disk_full
+
+    reported = []
+    monkeypatch.setattr("sys.unraisablehook", lambda error: reported.append(error.exc_type))
+    monkeypatch.setattr("coda_jax.models.cli.messages.logging", mock.Mock())
+    fail_late()
+    assert reported == [RuntimeError]
+    quieten_orbax()
+    fail_late()
+    Other()
+    assert reported == [RuntimeError, OSError]
 
 
 def test_metrics_that_cannot_be_written_stop_the_run(halfway, monkeypatch):
