@@ -39,13 +39,13 @@ class Draw:
         """Stored `[outputs, inputs]`, as checkpoints and PyTorch have it."""
         return self.normal(outputs, inputs, scale=inputs**-0.5)
 
-    def parameters(self, shapes: Tree, norm_weight: float = 1.0) -> Tree:
-        """A model's initial parameters: small matrices, and `norm_weight` in every vector."""
+    def parameters(self, shapes: Tree, norm_weight: float = 1.0, scale: float = 0.02) -> Tree:
+        """Initial parameters: matrices of that `scale`, and `norm_weight` in every vector."""
 
         def initial(x: jax.ShapeDtypeStruct) -> jax.Array:
             if x.ndim == 1:
                 return jnp.full(x.shape, norm_weight, x.dtype)
-            return self.normal(*x.shape, scale=0.02, dtype=x.dtype)
+            return self.normal(*x.shape, scale=scale, dtype=x.dtype)
 
         return jax.tree.map(initial, shapes)
 

@@ -10,10 +10,15 @@ from coda_jax.models.architecture import family_of
 
 
 def initial_parameters(build: Callable[..., nnx.Module]) -> Tree:
-    """Every norm's gain is 1. With Gemma's at 2, two right programs' gradients are unrelated."""
+    """Gains of 1, and matrices that amplify no more than 0.02 does at a width of 2048.
+
+    Layers that amplify more magnify rounding errors, until two right programs' gradients differ by
+    more than the check allows.
+    """
     graph, state = _abstract(build)
-    offset = family_of(nnx.merge(graph, state).config).gain_offset
-    return Draw(2).parameters(nnx.to_pure_dict(state), norm_weight=1 - offset)
+    config = nnx.merge(graph, state).config
+    scale = 0.02 * min(2048 / config.hidden_size, 1) ** 0.5
+    return Draw(2).parameters(nnx.to_pure_dict(state), 1 - family_of(config).gain_offset, scale)
 
 
 def with_parameters(build: Callable[..., nnx.Module], params: Tree) -> Tree:
