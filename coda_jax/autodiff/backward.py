@@ -159,7 +159,8 @@ class _StageBackward:
             term, weights = self.args.terms[i], saved.weights[i]
             w = term.weights[way].array if term.weights[way].array in self.active else None
             kept = saved.xs[i], weights[way] if weights else None
-            return Use(stage, factors.is_fp8(term), term.x, w, *kept, r, identity)
+            ranks = term.weights[way].ranks
+            return Use(stage, factors.is_fp8(term), term.x, w, *kept, r, identity, ranks)
 
         found = [[use(i, way) for i in range(len(self.args.terms))] for way in ways]
         return [[use for use in uses if use.w or use.saved_w] for uses in found]

@@ -2,6 +2,8 @@
 
 dx = d_acc @ W.T      held back as `Pending`, for the epilogue of the stage that made `x`
 dW = x.T @ d_acc      run at once, or when `x` has been rebuilt
+
+For an adapter's `B`, one kernel gives both at once.
 """
 
 import collections
@@ -16,7 +18,7 @@ from jax.extend.core import Var
 from coda_jax.autodiff import factors
 from coda_jax.autodiff.cotangents import Cotangent, Pending
 from coda_jax.ir.atoms import array_type
-from coda_jax.runtime import dispatch, fp8
+from coda_jax.runtime import dispatch, fp8, low_rank
 from coda_jax.runtime.product import FIRST, LAST, Factor, Pair, scale_rows
 from coda_jax.stages.stage import Stage
 
@@ -31,6 +33,7 @@ class Use:
       saved_w: None if `x` needs no gradient.
       r: The stage's detached row scale, which `d_acc` then lacks.
       r_identity: Equal for equal `r`.
+      ranks: The weight's, if it is an adapter's `B`.
     """
 
     stage: Stage
@@ -41,6 +44,7 @@ class Use:
     saved_w: Factor | None
     r: jax.Array | None
     r_identity: Hashable
+    ranks: range | None
 
 
 class _Uncast(NamedTuple):
@@ -64,7 +68,11 @@ class Gradients:
 
     def add(self, use: Use, d_acc: jax.Array) -> None:
         """Takes the cotangent of a product that is not FP8."""
-        self.add_factors(use, Factor(d_acc), Factor(d_acc, FIRST))
+        if use.w is not None and (both := _adapter_gradients(use, d_acc)):
+            self.of[use.x].arrays.append(both[0])
+            self.of[use.w].arrays.append(both[1])
+        else:
+            self.add_factors(use, Factor(d_acc), Factor(d_acc, FIRST))
 
     def add_for_fp8(self, use: Use, d_acc: jax.Array, tops: jax.Array) -> None:
         """Takes a cotangent with its rows' maxima. It is cast when its siblings are known too."""
@@ -123,10 +131,33 @@ def _rebuilt(use: Use, x: jax.Array) -> Factor:
     return kept or Factor(x, FIRST)
 
 
+def _with_row_scale(use: Use, x: jax.Array) -> jax.Array:
+    return x if use.r is None else scale_rows(x, use.r).astype(x.dtype)
+
+
+def _adapter_gradients(use: Use, d_acc: jax.Array) -> tuple[jax.Array, jax.Array] | None:
+    """The cotangents of `x` and `w`, if both are wanted and the adapters' kernel can give them."""
+    stage, u, b = use.stage, use.saved_x, use.saved_w
+    if use.ranks is None or u is None or b is None:
+        return None
+    if not (kernel := low_rank.kernel_for(use.ranks, stage.dtype, stage.implementation)):
+        return None
+    du, db = low_rank.gradients(
+        d_acc,
+        _with_row_scale(use, u.values),
+        b.values if stage.transposed else b.values.T,
+        ranks=use.ranks,
+        rows=stage.rows,
+        implementation=kernel,
+    )
+    du = du if use.r is None else scale_rows(du, use.r)
+    return du, (db if stage.transposed else db.T).astype(stage.dtype)
+
+
 def _weight_gradient(use: Use, x: Factor, d_acc: Factor, like: jax.core.ShapedArray) -> jax.Array:
     stage, name = use.stage, f"{use.stage.program.name}_weight_gradient"
-    if use.r is not None and not use.is_fp8:
-        x = x.with_values(scale_rows(x.values, use.r).astype(x.values.dtype))
+    if not use.is_fp8:
+        x = x.with_values(_with_row_scale(use, x.values))
     # XLA would join the products that share `x` into one, at the price of copying each `d_acc`.
     x, d_acc = lax.optimization_barrier((x, d_acc))
     left, right = (d_acc, x) if stage.transposed else (x, d_acc)

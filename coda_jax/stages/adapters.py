@@ -42,7 +42,7 @@ def split_adapters(plan: Plan) -> Plan:
             downs = [a for a in dict.fromkeys(siblings[key]) if builder.knows([a])]
             made[key] = downs, _project_down(builder, stage, step.scope, term.x, downs)
         downs, u = made[key]
-        ups = tuple(Weight(_padded_up(builder, stage, w, downs, u)) for w in term.weights)
+        ups = tuple(_padded_up(builder, stage, w, downs, u) for w in term.weights)
         bases = tuple(dataclasses.replace(w, low_rank=None) for w in term.weights)
         terms = (Term(term.x, bases), Term(u, ups))
         return step._replace(args=dataclasses.replace(step.args, terms=terms))
@@ -87,12 +87,15 @@ def _project_down(builder: Builder, like: Stage, scope: str, x: Var, downs: Sequ
     )[0]
 
 
-def _padded_up(builder: Builder, stage: Stage, w: Weight[Var], downs: list[Var], u: Var) -> Var:
+def _padded_up(
+    builder: Builder, stage: Stage, w: Weight[Var], downs: list[Var], u: Var
+) -> Weight[Var]:
     """The `B` of `w` for all the columns of `u`. It is zero if `w` has no adapter."""
     axis, width = 1 if stage.transposed else 0, array_type(u).shape[-1]
     if w.low_rank is None:
         shape = (stage.program.columns, width)[:: 1 if stage.transposed else -1]
-        return builder.apply(lambda: jnp.zeros(shape, stage.dtype))
+        return Weight(builder.apply(lambda: jnp.zeros(shape, stage.dtype)))
     a, b = w.low_rank
     start = sum(_rank(stage, other) for other in downs[: downs.index(a)])
-    return builder.apply(functools.partial(_pad, axis=axis, start=start, size=width), b)
+    padded = builder.apply(functools.partial(_pad, axis=axis, start=start, size=width), b)
+    return Weight(padded, ranks=range(start, start + _rank(stage, a)))

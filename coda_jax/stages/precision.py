@@ -57,7 +57,7 @@ def _prepared(builder: Builder, stage: Stage, w: Weight[Var], is_fp8: bool) -> W
     # never reads its value, so XLA does not compute that.
     folded = builder.apply(fold, *args)
     if not is_fp8:
-        return Weight(folded)
+        return Weight(folded, ranks=w.ranks)
     avals = [ShapedArray(array_type(w.array).shape, FP8)] * 2 + [ShapedArray((), FLOAT)]
     copies = builder.add(Step(Quantise(stage), args, tuple(map(Var, avals))))
     return Weight(folded, QuantisedWeight(*copies))

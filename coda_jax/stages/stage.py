@@ -35,6 +35,7 @@ class Weight[T]:
       gain: A norm's gain that is still to be folded into it.
       low_rank: `a` and `b` of an adapter `a @ b` that is still to become a term of its own.
       is_fixed: Nothing may be folded into it.
+      ranks: For an adapter's `b`, the places along K that are its own. It is zero elsewhere.
     """
 
     array: T | None
@@ -42,6 +43,7 @@ class Weight[T]:
     gain: T | None = None
     low_rank: tuple[T, T] | None = None
     is_fixed: bool = dataclasses.field(default=False, metadata=_STATIC)
+    ranks: range | None = dataclasses.field(default=None, metadata=_STATIC)
 
 
 @jax.tree_util.register_dataclass

@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import AxisType
 
 import coda_jax as coda
+from coda_jax.runtime import low_rank
 from tests.fp8 import layer
 from tests.harness import (
     BF16,
@@ -15,6 +16,7 @@ from tests.harness import (
     F32,
     KERNELS,
     check,
+    lower_for_cuda,
     normal,
     reference,
     run,
@@ -90,6 +92,91 @@ def test_adapters_on_an_fp8_base(implementation):
     )
 
 
+def siblings(implementation, x, bases, pairs):
+    """Two adapted projections of one normalised input, with `[K, N]` weights."""
+    norm = coda.RMSNorm(jnp.ones(x.shape[-1]))
+
+    @coda.chain
+    def project(x, bases, pairs):
+        adapted = (
+            coda.LowRank(coda.freeze(w), *pair) for w, pair in zip(bases, pairs, strict=True)
+        )
+        return [coda.linear(x, w, norm=norm, implementation=implementation) for w in adapted]
+
+    return project(x, bases, pairs)
+
+
+def plain_siblings(x, bases, pairs):
+    unit = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
+    return [
+        unit @ (jax.lax.stop_gradient(w) + a @ b) for w, (a, b) in zip(bases, pairs, strict=True)
+    ]
+
+
+def sibling_problem(ranks, dtype=BF16):
+    pairs = [(weight(64, rank, F32), weight(rank, 72, F32)) for rank in ranks]
+    return normal(4, 24, 64, dtype=dtype, scale=30), [weight(64, 72, dtype) for _ in ranks], pairs
+
+
+@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize(
+    ("ranks", "dtype", "kernels"), [((5, 12), F16, 2), ((64, 64), BF16, 2), ((40, 40), BF16, 1)]
+)
+def test_one_kernel_gives_both_gradients_of_an_adapter(implementation, ranks, dtype, kernels):
+    x, bases, pairs = sibling_problem(ranks, dtype)
+
+    def ours(implementation, x, pairs):
+        return siblings(implementation, x, bases, pairs)
+
+    check(ours, lambda x, pairs: plain_siblings(x, bases, pairs), implementation, x, pairs)
+    found = coda.explain(functools.partial(ours, "mosaic"), x, pairs).backward
+    assert sum("adapter_gradients" in launch.name for launch in found) == kernels
+
+
+def pairs_gradient(fn, x, bases, pairs):
+    def loss(pairs):
+        return sum(jnp.sin(y.astype(F32)).sum() for y in fn(x, bases, pairs))
+
+    return jax.grad(loss)(pairs)
+
+
+@pytest.mark.parametrize("implementation", KERNELS)
+def test_adapter_gradients_for_each_example(implementation):
+    def each(fn):
+        return jax.vmap(functools.partial(pairs_gradient, fn), (0, None, None))
+
+    args = sibling_problem((8,))
+    found = run(lambda i: each(functools.partial(siblings, i)), implementation, *args)
+    assert_close(found, reference(each(plain_siblings), *args), 2e-2)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
+@pytest.mark.parametrize("how", ["jit", "shard_map", "vmap"])
+def test_adapter_gradients_on_a_mesh(how, kind, monkeypatch):
+    """The interpreter takes one device, so two products stand in for the kernel's values."""
+
+    def stand_in(d, u, b, *, ranks, **_):
+        d, own = d.astype(F32), slice(ranks.start, ranks.stop)
+        return d @ b[:, own], d.T @ u[:, own]
+
+    def gradient(fn):
+        whole = functools.partial(pairs_gradient, fn)
+        return jax.vmap(whole, (0, None, None)) if how == "vmap" else whole
+
+    def ours(implementation):
+        fn = gradient(functools.partial(siblings, implementation))
+        return jax.shard_map(fn, in_specs=specs, out_specs=jax.P()) if how == "shard_map" else fn
+
+    args, specs = sibling_problem((8,)), (jax.P("data"), jax.P(), jax.P())
+    expected = reference(gradient(plain_siblings), *args)
+    with jax.set_mesh(mesh_of(kind)):
+        args = jax.device_put(args, specs)
+        assert "adapter_gradients" in lower_for_cuda(ours("mosaic"), *args).as_text()
+        monkeypatch.setattr(low_rank, "kernel_for", lambda *_: "xla")
+        monkeypatch.setattr(low_rank, "both_gradients", stand_in)
+        assert_close(jax.jit(ours("xla"))(*args), expected, 2e-2)
+
+
 def test_a_base_that_is_an_array_is_trained_too():
     def adapted(implementation, x, w, a, b, gain):
         norm = coda.RMSNorm(gain)
@@ -136,7 +223,8 @@ def test_the_base_is_read_in_place_and_siblings_share_one_projection(precision):
     casts = [launch.loads[0] for launch in found.backward if launch.name.startswith("coda_cast")]
     assert "bfloat16[32,256]" not in casts, "the widest gradient has a pass"
     gradients = [launch.shape for launch in found.backward if "weight_gradient" in launch.name]
-    assert len(gradients) == 9 and all(64 in shape[:2] for shape in gradients)
+    assert len(gradients) == 4 and all(64 in shape[:2] for shape in gradients)
+    assert sum("adapter_gradients" in launch.name for launch in found.backward) == 5
     assert not [
         launch
         for launch in found.backward
