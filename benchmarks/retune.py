@@ -98,7 +98,12 @@ def _turns(
 ) -> list[list[tuple[str, float]]]:
     """The launches of each run's turn, there and back, under one unbroken load."""
     order = [min(runs)] * _WARM_TURNS + sorted(runs) + sorted(runs, reverse=True)
-    launches = breakdown.launches(lambda: [runs[variant](calls) for variant in order])
+
+    def load() -> None:
+        for variant in order:
+            runs[variant](calls)  # Each result is a model's gradient, so none is kept.
+
+    launches = breakdown.launches(load)
     size = len(launches) // len(order)  # Every variant makes as many.
     return [launches[i * size : (i + 1) * size] for i in range(_WARM_TURNS, len(order))]
 
