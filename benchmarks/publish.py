@@ -17,6 +17,12 @@ ROOT = pathlib.Path(__file__).parents[1]
 
 _BLOCK = re.compile(r"(<!-- results: (\w+) (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _CHARTED = ("step", "lora")
+_BUILDS = {
+    "coda cold": figures.OURS,
+    "coda cached": f"{figures.OURS}, from the persistent cache",
+    "coda fp8 cold": f"{figures.OURS}, FP8",
+    "jax cold": PLAIN,
+}
 
 type Row = dict[str, str]
 
@@ -102,12 +108,21 @@ def _losses(race: Race) -> Iterator[tuple[str, Row]]:
         yield "", row | {name: f"{c[steps] / baseline[steps] - 1:+.2%}" for name, c in others}
 
 
+def _builds(race: Race) -> Iterator[tuple[str, Row]]:
+    """The latest times of the level `compile`."""
+    for name, entry in race.records[-1]["candidates"].items() if race.level == "compile" else ():
+        parts = {"Tracing": "trace", "Lowering": "lower", "In all": "compile"}
+        cells = {f"{title}, s": f"{entry[f'{key}_seconds']:.1f}" for title, key in parts.items()}
+        yield name, {"Case": race.name, "": _BUILDS.get(name, name)} | cells
+
+
 _KINDS: dict[str, Callable[[Race], Iterator[tuple[str, Row]]]] = {
     "headline": _headline,
     "times": _times,
     "speedups": _speed_ups,
     "profile": _profile,
     "losses": _losses,
+    "builds": _builds,
 }
 
 

@@ -79,7 +79,7 @@ def test_the_pages_show_the_figures_of_the_result_files():
 
 
 def test_results_of_the_first_release_open(tmp_path):
-    path = publish.ROOT / "docs/results/0.1.0-h100.json"
+    path = publish.ROOT / "tests/benchmarks/format-1.json"
     records = results.load(path)
     assert results.fastest(records["loss/forward and backward"], "jax") == pytest.approx(46.1, 0.01)
     report.main([str(path), "--kernels", "--chart", str(tmp_path / "chart.svg")])
