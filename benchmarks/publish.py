@@ -110,10 +110,16 @@ def _losses(race: Race) -> Iterator[tuple[str, Row]]:
 
 def _builds(race: Race) -> Iterator[tuple[str, Row]]:
     """The latest times of the level `compile`."""
-    for name, entry in race.records[-1]["candidates"].items() if race.level == "compile" else ():
-        parts = {"Tracing": "trace", "Lowering": "lower", "In all": "compile"}
-        cells = {f"{title}, s": f"{entry[f'{key}_seconds']:.1f}" for title, key in parts.items()}
-        yield name, {"Case": race.name, "": _BUILDS.get(name, name)} | cells
+    if race.level == "compile":
+        for name, entry in race.records[-1]["candidates"].items():
+            row = {
+                "Case": race.name,
+                "": _BUILDS.get(name, name),
+                "Tracing, s": f"{entry['trace_seconds']:.1f}",
+                "Lowering, s": f"{entry['lower_seconds']:.1f}",
+                "In all, s": f"{entry['compile_seconds']:.1f}",
+            }
+            yield name, row
 
 
 _KINDS: dict[str, Callable[[Race], Iterator[tuple[str, Row]]]] = {

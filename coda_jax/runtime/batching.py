@@ -39,3 +39,12 @@ def in_turn[A, R](launch: Callable[[A], R], size: int, is_batched: A, args: A) -
         return launch(jax.tree.map(lambda x, is_b: x[i] if is_b else x, args, is_batched))
 
     return lax.map(one, lax.iota(np.int32, size))
+
+
+def one_at_a_time[A, R](launch: Callable[[A], R]) -> Callable[[A], R]:
+    """`launch`, which under any number of `vmap`s runs on each example in turn."""
+
+    def call(args: A) -> R:
+        return with_vmap_rule(launch, functools.partial(in_turn, call))(args)
+
+    return call

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
 from coda_jax.ir import graph
@@ -103,8 +102,7 @@ def multiply_transposed(
         return rows.stacked(_marked(name, left, right, total))
 
     bare = [dataclasses.replace(factor, scale=None) for factor in (left, right)]
-    shares = rows.map(local, tuple(bare), (True, True), True)
-    total = lax.reduce_sum(vary(shares, rows.varying), range(len(rows.shape)))
+    total = rows.summed(rows.map(local, tuple(bare), (True, True), True))
     scale = combined(left.scale, right.scale)
     return total.astype(FLOAT) * (1.0 if scale is None else scale)
 

@@ -19,7 +19,7 @@ from coda_jax.ir.graph import FLOAT
 from coda_jax.pallas_kernels.cast import cast_to_fp8
 from coda_jax.runtime import implementation as implementations
 from coda_jax.runtime import launches
-from coda_jax.runtime.batching import in_turn, with_vmap_rule
+from coda_jax.runtime.batching import one_at_a_time
 from coda_jax.runtime.implementation import Implementation
 from coda_jax.runtime.product import FIRST, FP8, LAST, Factor
 from coda_jax.runtime.sharding import Rows, left_sharded, vary, whole
@@ -171,10 +171,7 @@ def _cast_matrix(
         caster = _caster(name, chosen, implementations.multiprocessors(chosen))
         return launches.mark(launch, caster(*args))
 
-    def call(args: tuple[jax.Array, Copies, Factors]) -> Copies:
-        return with_vmap_rule(once, functools.partial(in_turn, call))(args)
-
-    return (once if chosen == "xla" else call)((x, scales, factors))
+    return (once if chosen == "xla" else one_at_a_time(once))((x, scales, factors))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,12 +6,11 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from coda_jax.pallas_kernels.low_rank import both_gradients, fits
 from coda_jax.runtime import implementation as implementations
 from coda_jax.runtime import launches
-from coda_jax.runtime.batching import in_turn, with_vmap_rule
+from coda_jax.runtime.batching import one_at_a_time
 from coda_jax.runtime.implementation import Implementation
 from coda_jax.runtime.sharding import Rows, vary
 
@@ -48,17 +47,13 @@ def gradients(
         record, call = _jitted(shape, d.dtype, ranks, implementation, count)
         return launches.mark(record, call(*arrays))
 
-    def batchable(arrays: Arrays) -> Gradients:
-        return with_vmap_rule(launch, functools.partial(in_turn, batchable))(arrays)
-
     def local(d: jax.Array, u: jax.Array, b: jax.Array) -> Gradients:
         edges = ((0, 0), (ranks.start, b.shape[1] - ranks.stop))
-        du, db = (jnp.pad(x, edges) for x in batchable((rows.flat(d), rows.flat(u), b)))
+        du, db = (jnp.pad(x, edges) for x in one_at_a_time(launch)((rows.flat(d), rows.flat(u), b)))
         return rows.unflat(du), rows.stacked(db)
 
-    results = rows.map(local, (d, rows.fit(u, 1), b), (True, True, False), True)
-    du, shares = (vary(x, rows.varying) for x in results)
-    return du, lax.reduce_sum(shares, range(len(rows.shape)))
+    du, shares = rows.map(local, (d, rows.fit(u, 1), b), (True, True, False), True)
+    return vary(du, rows.varying), rows.summed(shares)
 
 
 @functools.lru_cache(maxsize=1024)

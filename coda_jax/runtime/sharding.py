@@ -132,6 +132,10 @@ class Rows:
         """One device's array as its only row, so that `map` returns a stack of them."""
         return x.reshape((1,) * len(self.shape) + x.shape)
 
+    def summed(self, stack: jax.Array) -> jax.Array:
+        """The sum of the devices' `stacked` arrays."""
+        return lax.reduce_sum(vary(stack, self.varying), range(len(self.shape)))
+
     def fit(self, x: jax.Array, trailing: int) -> jax.Array:
         """`x`, which has as many rows, with these leading dimensions before its `trailing` ones."""
         shape = (*self.shape, *x.shape[x.ndim - trailing :])

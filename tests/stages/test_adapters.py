@@ -24,6 +24,8 @@ from tests.harness import (
     with_gradients,
 )
 from tests.numerics import assert_close
+from tests.ops.plain import EPS
+from tests.ops.plain import norm as plain_norm
 from tests.ops.test_sharding import mesh_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:this device has no FP8")
@@ -94,7 +96,7 @@ def test_adapters_on_an_fp8_base(implementation):
 
 def siblings(implementation, x, bases, pairs):
     """Two adapted projections of one normalised input, with `[K, N]` weights."""
-    norm = coda.RMSNorm(jnp.ones(x.shape[-1]))
+    norm = coda.RMSNorm(jnp.ones(x.shape[-1]), eps=EPS)
 
     @coda.chain
     def project(x, bases, pairs):
@@ -107,10 +109,8 @@ def siblings(implementation, x, bases, pairs):
 
 
 def plain_siblings(x, bases, pairs):
-    unit = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
-    return [
-        unit @ (jax.lax.stop_gradient(w) + a @ b) for w, (a, b) in zip(bases, pairs, strict=True)
-    ]
+    unit = plain_norm(x, jnp.ones(x.shape[-1]))
+    return [unit @ (w + a @ b) for w, (a, b) in zip(bases, pairs, strict=True)]
 
 
 def sibling_problem(ranks, dtype=BF16):
