@@ -2,6 +2,7 @@
 
 A page marks a table with `<!-- results: KIND PATTERN -->` and `<!-- end -->`. The pattern is a
 regular expression, and chooses among the rows, whose names are `level/case/contender`.
+With `results/FOLDER:` it reads that subfolder instead, so that two builds never share a median.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from benchmarks.results import Record
 
 ROOT = pathlib.Path(__file__).parents[1]
 
-_BLOCK = re.compile(r"(<!-- results: (\w+) (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_BLOCK = re.compile(r"(<!-- (results(?:/[\w.]+)?): (\w+) (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _CHARTED = ("step", "lora")
 _BUILDS = {
     "coda cold": figures.OURS,
@@ -149,17 +150,17 @@ def table(kind: str, pattern: str, records: Sequence[Record]) -> str:
     return tables.markdown(found if len(set(cases[1:])) > 1 else [cells[1:] for cells in found])
 
 
-def load(root: pathlib.Path) -> list[Record]:
-    files = sorted((root / "docs/results").glob("*.json"))
+def load(root: pathlib.Path, folder: str = "results") -> list[Record]:
+    files = sorted((root / "docs" / folder).glob("*.json"))
     return [record for path in files for record in results.load(path).values()]
 
 
-def pages(root: pathlib.Path, records: Sequence[Record]) -> dict[pathlib.Path, str]:
+def pages(root: pathlib.Path) -> dict[pathlib.Path, str]:
     """The pages that are out of date, with the text that they should have."""
 
     def fill(block: re.Match[str]) -> str:
-        start, kind, pattern, end = block.groups()
-        return f"{start}\n{table(kind, pattern, records)}\n\n{end}"
+        start, folder, kind, pattern, end = block.groups()
+        return f"{start}\n{table(kind, pattern, load(root, folder))}\n\n{end}"
 
     texts = {
         path: path.read_text("utf-8") for path in (root / "README.md", *root.glob("docs/*.md"))
@@ -175,7 +176,7 @@ def main(argv: Sequence[str] | None = None, root: pathlib.Path = ROOT) -> None:
     parser.parse_args(argv)
     try:
         records = load(root)
-        changed = pages(root, records)
+        changed = pages(root)
         charted = [race for race in figures.races(records) if race.level in _CHARTED]
         chart.save(
             sorted(charted, key=lambda race: "llama" not in race.name), root / "docs/benchmark.svg"

@@ -52,15 +52,27 @@ def test_the_best_peer_may_win_and_is_in_fp8_only_against_fp8():
 
 
 def test_a_marked_table_is_rewritten_and_the_rest_of_its_page_is_not(tmp_path):
-    page, records = tmp_path / "README.md", [run("a", coda=100, fp8=80, jax=120)]
+    page, file = tmp_path / "README.md", tmp_path / "docs/results/now.json"
+    results.merge(file, run("a", coda=100, fp8=80, jax=120))
     page.write_text("Before\n<!-- results: headline FP8 -->\nold\n<!-- end -->\nAfter\n")
-    text = publish.pages(tmp_path, records)[page]
+    text = publish.pages(tmp_path)[page]
     assert text.startswith("Before\n<!--") and text.endswith("-->\nAfter\n") and "old" not in text
     assert "| coda-jax, FP8 | 1.50 | Plain JAX | 1.50 | 1 |" in text and "1.20" not in text
     page.write_text(text)
-    assert not publish.pages(tmp_path, records)
+    assert not publish.pages(tmp_path)
+    results.merge(file, run("a", coda=100, jax=120))
     with pytest.raises(ValueError, match="no steady result matches 'FP8'"):
-        publish.pages(tmp_path, [run("a", coda=100, jax=120)])
+        publish.pages(tmp_path)
+
+
+def test_a_table_of_another_build_reads_only_its_own_folder(tmp_path):
+    results.merge(tmp_path / "docs/results/now.json", run("a", coda=100, jax=120))
+    results.merge(tmp_path / "docs/results/0.1/then.json", run("b", coda=100, jax=105))
+    page = tmp_path / "README.md"
+    blocks = (f"<!-- {name}: headline toy -->\n<!-- end -->" for name in ("results", "results/0.1"))
+    page.write_text("\n".join(blocks))
+    now, then = publish.pages(tmp_path)[page].split("results/0.1")
+    assert "| 1.20 | Plain JAX | 1.20 | 1 |" in now and "| 1.05 | Plain JAX | 1.05 | 1 |" in then
 
 
 def test_a_convergence_run_gives_its_last_losses_against_the_first_precisions():
@@ -74,7 +86,7 @@ def test_a_convergence_run_gives_its_last_losses_against_the_first_precisions():
 
 
 def test_the_pages_show_the_figures_of_the_result_files():
-    stale = publish.pages(publish.ROOT, publish.load(publish.ROOT))
+    stale = publish.pages(publish.ROOT)
     assert not list(stale), "run python -m benchmarks.publish"
 
 
