@@ -19,6 +19,7 @@ BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 MOSAIC = pytest.param("mosaic", marks=pytest.mark.gpu)
 KERNELS = ["interpret", MOSAIC]
 IMPLEMENTATIONS = ["xla", *KERNELS]
+compiled = pytest.mark.parametrize("implementation", ["xla", MOSAIC])
 # One rounding to bfloat16 is a relative error of 1.7e-3; a gradient passes through several.
 TOLERANCE = {BF16: 8e-3, F16: 1e-3, F32: 2e-5}
 

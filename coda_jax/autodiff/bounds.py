@@ -35,6 +35,7 @@ from coda_jax.runtime.product import Pair, combined
 from coda_jax.stages.stage import Arguments, Stage
 
 _TOP = "largest_saved"
+_RECOVERED = "ungate"  # A tile that is found by a division has the range of a saved one.
 # A value that is read twice, as in `z * sigmoid(z)`, makes intervals loose. So its range is cut at
 # these points, where activations bend, and each piece is taken on its own.
 _CUTS = np.array([-np.inf, -16, -8, -4, -2, -1, 0, 1, 2, 4, 8, 16, np.inf], np.float32)
@@ -60,8 +61,12 @@ def needed(pullback: Pullback, args: Arguments[Var]) -> dict[str, Output]:
 
     forward = {result_key(i): out.node for i, out in enumerate(stage.program.outputs)}
     forward |= {key: out.node for key, out in pullback.extra.items()}
-    leaves = [leaf for leaf in _leaves(nodes) if leaf.is_tile and leaf.params[0] in pullback.needs]
-    tiles = [forward.get(leaf.params[0], leaf) for leaf in leaves]
+    recovered = {cut: node for node, cut in pullback.choice.cuts.items() if cut.op == _RECOVERED}
+    tiles = [
+        recovered.get(leaf) or forward.get(leaf.params[0], leaf)
+        for leaf in _leaves(nodes)
+        if leaf in recovered or (leaf.is_tile and leaf.params[0] in pullback.needs)
+    ]
     if any(tile.dtype != FLOAT or tile.kind != Kind.TILE for tile in tiles):
         return {}
     sizes = [graph.apply("abs", tile) for tile in tiles] or [graph.constant(0)]
@@ -102,17 +107,23 @@ def _row_bound(pair: Pair) -> jax.Array:
 
 
 def _leaves(nodes: Sequence[Node]) -> list[Node]:
-    return [node for node in graph.walk(nodes) if node.op in ("operand", "accumulator")]
+    return list(filter(_is_leaf, graph.walk(nodes, stop=_is_leaf)))
+
+
+def _is_leaf(node: Node) -> bool:
+    return node.op in ("operand", "accumulator", _RECOVERED)
 
 
 def _is_seed(leaf: Node) -> bool:
-    return leaf.op == "accumulator" or leaf.params[0].startswith("cotangent")
+    return leaf.op == "accumulator" or (
+        leaf.op == "operand" and leaf.params[0].startswith("cotangent")
+    )
 
 
 def _read_twice(root: Node) -> list[Node]:
     """The earliest tiles that `root` reads more than once, of those that the forward knew."""
-    nodes = graph.walk([root])
-    reads = collections.Counter(arg for node in nodes for arg in node.args)
+    nodes = graph.walk([root], stop=_is_leaf)
+    reads = collections.Counter(arg for node in nodes if not _is_leaf(node) for arg in node.args)
     found: list[Node] = []
     for node in nodes:
         if node.is_tile and node.dtype == FLOAT and reads[node] > 1:

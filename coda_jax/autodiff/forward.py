@@ -163,6 +163,8 @@ class _Forward:
 
         outputs = (*stage.program.outputs, *stage.by_products, *extra.values())
         program = dataclasses.replace(stage.program, outputs=outputs)
+        if pullback:
+            program = program.substituted(pullback.choice.changes)
         if stage.precision and (detached := Detached.of(stage)):
             program = program.substituted(detached.already_applied())
         lefts = self._left_factors(stage, variables, args)

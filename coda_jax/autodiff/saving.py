@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from coda_jax.autodiff import row_scale
+from coda_jax.autodiff.gating import Gating
 from coda_jax.ir import graph
 from coda_jax.ir.graph import BOOL, FLOAT, FULL, Kind, Node
 from coda_jax.ir.program import Output
@@ -42,19 +43,22 @@ class Choice:
       cuts: For each such value, the expression of loaded arrays that replaces it.
       extra: What the forward kernel would store beside its results, by key.
       results: The stage's own results that may be read back, by key.
+      changes: Replacements in the forward epilogue, without which the cuts would not hold.
     """
 
     cuts: Mapping[Node, Node]
     extra: Mapping[str, Output]
     results: Mapping[str, Output]
+    changes: Mapping[Node, Node] = dataclasses.field(default_factory=dict)
 
     def is_mixed(self, keys: Collection[str]) -> bool:
         """Whether loading `keys` would pair a rounded tile with a value from before its rounding.
 
-        That value is a result or an exponential. Two results may be paired, as in plain JAX.
+        That value is a result or an exponential. Two results may be paired, as in plain JAX. So may
+        a gate and its unit's result, since no sum there relies on terms that cancel.
         """
         loaded = {key: out for key, out in {**self.extra, **self.results}.items() if key in keys}
-        return any(
+        return not self.changes and any(
             tile.dtype != FLOAT and tile.node in graph.walk(out.node.args)
             for key, out in loaded.items()
             for tile_key, tile in loaded.items()
@@ -113,6 +117,18 @@ def choices(stage: Stage, backward: Sequence[Node], dtype: np.dtype) -> Iterator
         yield _choice(stage, typed([*tiles, *tested, *exponentials]), exact, results)
     if exponentials:
         yield _choice(stage, dict.fromkeys(tiles, FLOAT), exact, {})
+    # float16 lacks the range for a quotient, and a stage that recomputes does not keep its result.
+    if readable and dtype != np.float16 and not stage.recompute:
+        separate = list(scaled[1].values()) if scaled else tiles
+        if gating := Gating.of(stage.traced, separate):
+            yield _gated(_choice(stage, typed(tiles), exact, readable), gating)
+
+
+def _gated(choice: Choice, gating: Gating) -> Choice:
+    """`choice`, but with `up` recovered from the result."""
+    up = gating.recovered(graph.operand(result_key(0), Kind.TILE), choice.cuts[gating.gate])
+    cuts, changes = {**choice.cuts, gating.up: up}, {gating.gate: gating.nudged}
+    return dataclasses.replace(choice, cuts=cuts, changes=changes)
 
 
 def _choice(

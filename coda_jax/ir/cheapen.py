@@ -40,6 +40,37 @@ def _add(a: Scaled, b: Scaled) -> Scaled:
     return a[0], apply("add", a[1], _applied((b[0] / a[0], b[1])))
 
 
+def _mul(a: Node, b: Node) -> Node:
+    return apply("mul", a, b)
+
+
+def _silu_pullback(node: Node) -> Node | None:
+    """A shorter `d * silu'(g)`, if `node` is that as autodiff spells it.
+
+    Where `d` holds the quotient `y / silu(g)`, the slope and the divisor nearly cancel.
+    """
+    if node.op != "add" or node.args[0].op != "mul":
+        return None
+    d, sigmoid = node.args[0].args
+    if sigmoid.op != "logistic" or not sigmoid.is_tile:
+        return None
+    (g,), rest = sigmoid.args, apply("sub", constant(1), sigmoid)
+    if node.args[1] is not _mul(_mul(g, d), _mul(sigmoid, rest)):
+        return None
+    if d.op == "mul" and d.args[1].op == "ungate" and d.args[1].args[1] is _mul(g, sigmoid):
+        dy, y = d.args[0], d.args[1].args[0]
+        return _mul(_mul(dy, y), apply("add", apply("ungate", constant(1), g), rest))
+    return _mul(d, apply("add", sigmoid, _mul(_mul(g, sigmoid), rest)))
+
+
+def _cancelled(node: Node) -> Node | None:
+    """`dy * y`, if `node` is `(y / a) * (a * dy)`."""
+    if [node.op, *(arg.op for arg in node.args)] != ["mul", "ungate", "mul"]:
+        return None
+    (y, a), (b, dy) = (arg.args for arg in node.args)
+    return _mul(dy, y) if a is b else None
+
+
 def cheapen(roots: Sequence[Node], stop: Callable[[Node], bool]) -> list[Node]:
     """`roots` with the same values. Nodes that `stop` are left as they are."""
 
@@ -52,6 +83,8 @@ def cheapen(roots: Sequence[Node], stop: Callable[[Node], bool]) -> list[Node]:
             return node.params[0], constant(1)
         if stop(node) or not node.args:
             return 1.0, node
+        if shorter := _silu_pullback(node) or _cancelled(node):
+            return scaled(shorter)
         args = [scaled(arg) for arg in node.args]
         match node.op if node.dtype == FLOAT else None:
             case "mul" if _is_moderate(args[0][0] * args[1][0]):

@@ -113,6 +113,12 @@ def _integer_pow(x: jax.Array, y: int) -> jax.Array:
     return lax.integer_pow(x, y) if y > 1 else x if y else jnp.ones_like(x)
 
 
+def _ungate(y: jax.Array, gate: jax.Array) -> jax.Array:
+    """`y / gate`, or 0 where `gate` is too small for `y` to have kept its digits."""
+    inverse = lax.square(lax.rsqrt(jnp.abs(gate) + 2.0**-120))
+    return (y * inverse) * (gate * inverse)
+
+
 def _not(x: jax.Array) -> jax.Array:
     return x ^ (True if x.dtype == bool else -1)  # Mosaic's own cannot narrow back to a boolean.
 
@@ -182,6 +188,7 @@ OPS = {
     "square": _op(lax.square, np.square),
     "sub": _op(lax.sub, np.subtract),
     "tanh": _op(lax.tanh, np.tanh, _tanh),
+    "ungate": _op(_ungate),
     "where": _op(jnp.where, np.where),
     "xor": _op(lax.bitwise_xor, np.bitwise_xor),
 }

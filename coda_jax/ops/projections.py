@@ -99,7 +99,8 @@ def linear_swiglu(
 ) -> jax.Array:
     """`silu(norm(x) @ w_gate) * (norm(x) @ w_up)`.
 
-    With `recompute`, a chain rebuilds the result in backward, and does not save it.
+    With `recompute`, a chain rebuilds the result in backward, and does not save it. In bfloat16
+    that saves no memory, since the result is otherwise kept in place of `norm(x) @ w_up`.
 
     >>> import jax.numpy as jnp, coda_jax as coda
     >>> one = jnp.ones((1, 1))

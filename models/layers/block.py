@@ -29,7 +29,7 @@ class LlamaBlock(nnx.Module):
         implementation: "mosaic", "interpret", "xla", or None for the kernels where they can run.
         precision: "fp8" runs all three GEMMs of each projection in FP8. Attention keeps `dtype`.
         recompute_swiglu: Whether the backward kernel rebuilds the MLP's gated activation, which is
-            then not saved. That is a third of what the MLP keeps, and costs no extra GEMM.
+            then not saved. It costs no extra GEMM, and saves memory in float16 and FP8.
         layer: The block's index in a model, which in some families sets its window and its RoPE.
         rngs: The source of the initial weights.
     """

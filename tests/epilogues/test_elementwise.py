@@ -186,4 +186,5 @@ def test_the_packs_hold_every_operation():
         return jax.vjp(lambda t: sum(fn(t) for fn in functions), t)[1](t), [f(t) for f in functions]
 
     traced = trace(everything, [graph.accumulator(0)], 8, COLUMNS, None)
-    assert set(OPS) <= {node.op for node in graph.walk(traced.nodes)}
+    # No epilogue can spell `ungate`, which `test_gating.py` covers.
+    assert set(OPS) - {"ungate"} <= {node.op for node in graph.walk(traced.nodes)}

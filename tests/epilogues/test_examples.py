@@ -61,7 +61,7 @@ def test_a_script_fails_on_a_wrong_gradient(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "wide_tiles"), [("gelu_mlp", 2), ("geglu_mlp", 3), ("squared_relu_mlp", 1)]
+    ("name", "wide_tiles"), [("gelu_mlp", 2), ("geglu_mlp", 2), ("squared_relu_mlp", 1)]
 )
 def test_an_mlp_makes_no_pass_over_its_hidden_layer(name, wide_tiles):
     example = load(name)

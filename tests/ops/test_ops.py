@@ -143,7 +143,7 @@ def test_what_a_layer_saves():
         return sum(x.shape == (m, d) for x in found.saved), found
 
     assert tiles("norm-rope")[0] == 1  # Its own output, which attention keeps anyway.
-    assert tiles("mlp")[0] == 3  # Gate, up, and their product.
+    assert tiles("mlp")[0] == 2  # The gate and the product, which give the third.
     count, found = tiles("mlp-recomputed")
     assert count == 2
     kernels = [launch.name for launch in found.forward + found.backward if launch.config]
