@@ -9,6 +9,7 @@ from jax.extend import core
 
 from coda_jax.autodiff.run import run
 from coda_jax.runtime.sharding import batch_axes, on_the_mesh
+from coda_jax.stages.plan import bounded_p
 from coda_jax.stages.reading import read
 from coda_jax.stages.rewrites import rewritten
 
@@ -63,6 +64,14 @@ def chain[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return chained
+
+
+def no_larger_than(x: jax.Array, limit: jax.Array) -> jax.Array:
+    """`x`, with the promise that `abs(x).max() <= abs(limit).max()`, to within its rounding.
+
+    In a chain, an FP8 product of `x` then takes its scale from the epilogue that makes `limit`.
+    """
+    return bounded_p.bind(x, limit) if is_recording() else x
 
 
 def _size(jaxpr: core.Jaxpr) -> int:

@@ -78,7 +78,8 @@ def _walk(
     count = lax.div(math.prod(grid) - first + blocks - 1, blocks)
 
     def window(tile: jax.Array) -> tuple[pl.Slice, ...]:
-        place = plgpu.planar_snake(first + tile * blocks, grid, COLUMNS, min(config.band, grid[1]))
+        i, j = plgpu.planar_snake(first + tile * blocks, grid, COLUMNS, min(config.band, grid[1]))
+        place = grid[0] - 1 - i, j  # The last rows first: the kernel before has left them in L2.
         return tuple(pl.ds(i * size, size) for i, size in zip(place, config.tile, strict=True))
 
     def fetch(tile: jax.Array) -> None:
@@ -97,16 +98,16 @@ def _walk(
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The tile before has left the buffers.
 
         x = plgpu.load(x_smem.at[slot], layout=plgpu.Layout.WGMMA).astype(jnp.float32)
-        if gain is not None:
-            x *= lax.broadcast_in_dim(gain, config.tile, (COLUMNS,))
         for copy, factor in zip(copies, inverses, strict=True):
             if r is not None:
                 factor = lax.broadcast_in_dim(r * factor, config.tile, (ROWS,))
             scaled = x * factor
             if copy.transposed:
                 store_transposed(copy.smem, scaled)
-            else:
-                copy.smem[...] = scaled.astype(FP8)
+                continue
+            if gain is not None:
+                scaled *= lax.broadcast_in_dim(gain, config.tile, (COLUMNS,))
+            copy.smem[...] = scaled.astype(FP8)
         plgpu.commit_smem()
 
         pl.when(tile + config.stages < count)(functools.partial(fetch, tile + config.stages))
@@ -131,7 +132,7 @@ def cast_to_fp8(
     interpret: bool,
     config: CastConfig | None = None,
 ) -> tuple[jax.Array | None, jax.Array | None]:
-    """Returns `e4m3(x * columns * rows / scale)` as `[m, n]` and `[n, m]`, computed in float32.
+    """Returns `e4m3(x * rows / scale)` as `[m, n]` and `[n, m]`, computed in float32.
 
     Keep the scaled values within ±448: beyond that the GPU saturates, even from infinity, and the
     interpreter gives NaN.
@@ -139,7 +140,8 @@ def cast_to_fp8(
     Args:
       x: `[m, n]`, in bfloat16, float16 or float32.
       plain, transposed: The `scale` of each copy, one float32 number; None if it is not wanted.
-      rows, columns: Float32 factors of `[m]` and `[n]`, for both.
+      rows: Float32 factors of `[m]`, for both.
+      columns: Float32 factors of `[n]`, for the plain copy alone.
       multiprocessors: How many the device has.
       name: The kernel's name in a profile.
       interpret: Run in Pallas's interpreter.

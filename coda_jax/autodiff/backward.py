@@ -25,7 +25,7 @@ from coda_jax.ir.graph import FLOAT, Kind, Node
 from coda_jax.ir.program import Output
 from coda_jax.runtime import fp8
 from coda_jax.runtime.partition import SCALE
-from coda_jax.runtime.product import FP8, LAST, Factor
+from coda_jax.runtime.product import FP8
 from coda_jax.runtime.sharding import vary, whole
 from coda_jax.stages.plan import Gain, Plan, Step, View
 from coda_jax.stages.precision import largest
@@ -206,11 +206,7 @@ class _StageBackward:
         joint, origin = object(), "the gradient's bound, derived from the epilogue"
 
         def receive(use: Use, scales: Sequence[jax.Array], *copies: jax.Array | None) -> None:
-            for_x, for_w = (
-                None if values is None else Factor(values, LAST, scale, origin)
-                for values, scale in zip(copies, scales, strict=True)
-            )
-            self.gradients.add_factors(use, for_x, for_w, joint)
+            self.gradients.add_factors(use, *fp8.as_factors(copies, scales, origin), joint)
 
         def divided(node: Node, scale: jax.Array) -> Output:
             self.operands[key := f"{SCALE}_stored{len(self.operands)}"] = scale

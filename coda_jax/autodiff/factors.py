@@ -76,12 +76,14 @@ def quantised(
     r: jax.Array | None,
     top: jax.Array | None,
     copies: tuple[bool, bool],
+    gain: jax.Array | None = None,
 ) -> tuple[Factor | None, Factor | None]:
     """`r * x` in FP8, for the forward product and transposed for a weight's gradient.
 
     `top` is the maximum of `x` if it is known, and `copies` says which of the two are wanted.
+    With a `gain`, `r` is a norm's, and the first copy alone has the gain.
     """
-    if stage.is_normalised and r is not None:
+    if gain is not None and r is not None:
         top, origin = fp8.normalised_top(x.shape[-1]), "the norm's bound"
     elif top is not None and r is None:
         top, origin = fp8.as_stored(top, x.dtype), "the input's maximum, from its epilogue"
@@ -89,7 +91,7 @@ def quantised(
         top = fp8.row_tops(x if r is None else scale_rows(x, r))
         origin = "the input's maximum, from a pass"
     scale = fp8.tensor_scale(top)
-    plain, transposed = (scale if is_wanted else None for is_wanted in copies)
-    arrays = fp8.cast(x, plain, transposed, r, rows=stage.rows, implementation=stage.implementation)
-    first, second = (None if a is None else Factor(a, LAST, scale, origin) for a in arrays)
-    return first, second
+    scales = scale if gain is None else fp8.gained_scale(scale, gain), scale
+    wanted = [s if is_wanted else None for s, is_wanted in zip(scales, copies, strict=True)]
+    arrays = fp8.cast(x, *wanted, r, gain, rows=stage.rows, implementation=stage.implementation)
+    return fp8.as_factors(arrays, scales, origin)

@@ -35,7 +35,8 @@ def forward(
     records = []
     for step in plan.steps:
         if step is first and plan.stages[0][0].rows.axes:
-            state.hold_back_weights(step.inputs[0])
+            parts = [term.parts[0] for term in step.args.terms if term.parts]
+            state.hold_back_weights([*parts, *step.inputs][0])
         records.append(state.run(step))
     return [state.values[var] for var in plan.outputs], Tape(state.active, records)
 
@@ -137,7 +138,8 @@ class _Forward:
         if key not in self.quantised:
             readers = [term for term in self.terms if term.x is x and factors.is_fp8(term)]
             copies, first = (True, any(map(self._keeps_x, readers))), args.terms[0]
-            self.quantised[key] = factors.quantised(stage, first.x, r, first.top, copies)
+            value, gain = first.parts or (first.x, None)
+            self.quantised[key] = factors.quantised(stage, value, r, first.top, copies, gain)
         others = [(Factor(term.x, scale=r), Factor(term.x, FIRST)) for term in args.terms[1:]]
         return [self.quantised[key], *others]
 
@@ -197,12 +199,9 @@ class _Forward:
         )
 
 
-def _quantise(
-    stage: Stage, w: jax.Array, gain: jax.Array | None = None, *, both: bool
-) -> fp8.QuantisedWeight[jax.Array]:
+def _quantise(stage: Stage, w: jax.Array, *, both: bool) -> fp8.QuantisedWeight[jax.Array]:
     return fp8.quantise_weight(
         w,
-        gain,
         transposed=stage.transposed,
         both=both,
         mesh=stage.rows.mesh,

@@ -19,7 +19,7 @@ from coda_jax.autodiff import factors
 from coda_jax.autodiff.cotangents import Cotangent, Pending
 from coda_jax.ir.atoms import array_type
 from coda_jax.runtime import dispatch, fp8, low_rank
-from coda_jax.runtime.product import FIRST, LAST, Factor, Pair, scale_rows
+from coda_jax.runtime.product import FIRST, Factor, Pair, scale_rows
 from coda_jax.stages.stage import Stage
 
 
@@ -98,11 +98,7 @@ class Gradients:
                 rows=use.stage.rows,
                 implementation=use.stage.implementation,
             )
-            for_x, for_w = (
-                None if values is None else Factor(values, LAST, scale, origin)
-                for values, scale in zip(copies, scales, strict=True)
-            )
-            self.add_factors(use, for_x, for_w, joint)
+            self.add_factors(use, *fp8.as_factors(copies, scales, origin), joint)
 
     def add_factors(
         self, use: Use, for_x: Factor | None, for_w: Factor | None, joint: Hashable = None

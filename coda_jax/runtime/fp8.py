@@ -22,14 +22,14 @@ from coda_jax.runtime import launches
 from coda_jax.runtime.batching import one_at_a_time
 from coda_jax.runtime.implementation import Implementation
 from coda_jax.runtime.product import FIRST, FP8, LAST, Factor
-from coda_jax.runtime.sharding import Rows, left_sharded, vary, whole
+from coda_jax.runtime.sharding import Rows, left_sharded, vary
 
 LARGEST = float(jnp.finfo(FP8).max)
 # The least tops, which give a tensor of zeros a scale that can be divided by.
 _LEAST_TOP, _LEAST_WEIGHT_TOP = 1e-30, 1e-12
 
 type Copies = tuple[jax.Array | None, jax.Array | None]
-type Factors = tuple[jax.Array | None, jax.Array | None]  # For each row, and for each column.
+type Factors = tuple[jax.Array | None, jax.Array | None]  # For rows; for the plain copy's columns.
 
 
 class QuantisedWeight[T](NamedTuple):
@@ -64,13 +64,28 @@ def as_stored(top: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.maximum(top, lax.optimization_barrier(top.astype(dtype)).astype(FLOAT))
 
 
-def scale_for(top: jax.Array, least: float = _LEAST_TOP) -> jax.Array:
-    return jnp.maximum(top, least) / LARGEST
+def scale_for(top: jax.Array) -> jax.Array:
+    return jnp.maximum(top, _LEAST_TOP) / LARGEST
 
 
 def tensor_scale(tops: jax.Array, least: float = _LEAST_TOP) -> jax.Array:
-    """One scale for rows that have these `tops`. Divided first, they take XLA one launch."""
-    return jnp.max(scale_for(tops, least))
+    """One scale for rows that have these `tops`. Written so, it takes XLA a single launch."""
+    return lax.reduce(tops / LARGEST, np.float32(least / LARGEST), lax.max, range(tops.ndim))
+
+
+def gained_scale(scale: jax.Array, gain: jax.Array) -> jax.Array:
+    """The scale of a tensor that has `scale`, once its columns are multiplied by `gain`."""
+    return tensor_scale(jnp.abs(gain) * (scale * LARGEST), _LEAST_WEIGHT_TOP)
+
+
+def as_factors(
+    copies: Sequence[jax.Array | None], scales: Sequence[jax.Array | None], origin: str
+) -> tuple[Factor | None, Factor | None]:
+    first, second = (
+        None if values is None else Factor(values, LAST, scale, origin)
+        for values, scale in zip(copies, scales, strict=True)
+    )
+    return first, second
 
 
 def joint_scales(tops: Sequence[jax.Array], weights: Sequence[Factor]) -> list[jax.Array]:
@@ -87,6 +102,7 @@ def cast(
     plain: jax.Array | None,
     transposed: jax.Array | None,
     r: jax.Array | None = None,
+    gain: jax.Array | None = None,
     *,
     rows: Rows,
     implementation: Implementation | None,
@@ -98,32 +114,29 @@ def cast(
       plain: The scale of the copy that has the same shape. None leaves that copy out.
       transposed: The same for the copy that holds each device's rows as `[N, rows]`.
       r: A factor for each row of `x`.
+      gain: A factor for each column, in the plain copy alone.
     """
 
-    def local(x: jax.Array, r: jax.Array | None, scales: Copies) -> Copies:
+    def local(x: jax.Array, r: jax.Array | None, gain: jax.Array | None, scales: Copies) -> Copies:
         x, r = jax.tree.map(rows.flat, (x, r))
-        first, second = _cast_matrix(x, scales, (r, None), implementation)
+        first, second = _cast_matrix(x, scales, (r, gain), implementation)
         return jax.tree.map(rows.unflat, first), jax.tree.map(rows.stacked, second)
 
-    copies = rows.map(local, (x, r, (plain, transposed)), (True, True, False), True)
+    copies = rows.map(local, (x, r, gain, (plain, transposed)), (True, True, False, False), True)
     return jax.tree.map(lambda copy: vary(copy, rows.varying), copies)
 
 
 @functools.partial(jax.jit, static_argnames=("transposed", "both", "mesh", "implementation"))
 def quantise_weight(
     w: jax.Array,
-    gain: jax.Array | None,
     *,
     transposed: bool,
     both: bool,
     mesh: AbstractMesh | None,
     implementation: Implementation | None,
 ) -> QuantisedWeight[jax.Array]:
-    """`w` in FP8, times a `gain` for each of its K inputs, and for `both` passes or the forward."""
+    """`w` in FP8, for `both` passes or for the forward alone."""
     wide = w.astype(FLOAT)
-    if gain is not None:
-        gain = whole(gain).astype(FLOAT)
-        wide *= jnp.expand_dims(gain, 0 if transposed else 1)
     scale = _weight_scale(wide)
     if mesh is not None and mesh.size > 1:
         # A kernel would need the weight whole. XLA casts it where it lies, and gathers it in FP8.
@@ -132,13 +145,13 @@ def quantise_weight(
             values if transposed else None, None if transposed else values, scale
         )
 
-    def local(w: jax.Array, gain: jax.Array | None, scale: jax.Array) -> Copies:
+    def local(w: jax.Array, scale: jax.Array) -> Copies:
         forward, backward = scale, scale if both else None
         if transposed:
-            return _cast_matrix(w, (forward, backward), (None, gain), implementation)
-        return _cast_matrix(w, (backward, forward), (gain, None), implementation)[::-1]
+            return _cast_matrix(w, (forward, backward), (None, None), implementation)
+        return _cast_matrix(w, (backward, forward), (None, None), implementation)[::-1]
 
-    nk, kn = Rows((), mesh, (), frozenset()).map(local, (w, gain, scale), (False,) * 3, False)
+    nk, kn = Rows((), mesh, (), frozenset()).map(local, (w, scale), (False, False), False)
     return QuantisedWeight(nk, kn, scale)
 
 
@@ -191,11 +204,11 @@ def _caster(name: str, implementation: Implementation, multiprocessors: int) -> 
                 name=name,
                 interpret=implementation == "interpret",
             )
-        wide = x.astype(FLOAT) if columns is None else x.astype(FLOAT) * columns[None]
         above = 1.0 if rows is None else rows[:, None]
-        first, second = jax.tree.map(
-            lambda scale: (wide * (above * (1 / scale))).astype(FP8), scales
-        )
+        first, second = jax.tree.map(lambda scale: x.astype(FLOAT) * (above * (1 / scale)), scales)
+        if first is not None and columns is not None:
+            first *= columns[None]
+        first, second = jax.tree.map(lambda copy: copy.astype(FP8), (first, second))
         return first, None if second is None else second.T
 
     return launches.named(name, caster)

@@ -4,6 +4,10 @@
 
 The mean square comes from the epilogue that made `x`, the gain `γ` rides on the weight's cast, and
 `r` becomes the first operation of the stage's own epilogue.
+
+In FP8, `γ` rides on the cast of `x`, and multiplies the input's gradient in an epilogue. The
+weight's gradient reads `x` without it, so that a small gain costs no digits. The gradients of `W`
+and `γ` thus still come from the pullback of `γ[:, None] * W`, though no product reads that.
 """
 
 import dataclasses
@@ -38,7 +42,10 @@ def defer_norms(plan: Plan) -> Plan:
         statistic = shared_statistic(builder, term.x, norm.mean_square)
         if not any(w.is_fixed for w in term.weights):
             folded = tuple(dataclasses.replace(w, gain=norm.gain) for w in term.weights)
-            term, stage = Term(term.x, folded), dataclasses.replace(stage, is_normalised=True)
+            term = Term(term.x, folded)
+            if stage.precision:
+                gain = shared_constant(builder, norm.gain)
+                term = Term(shared_gained(builder, term.x, gain), folded, parts=(term.x, gain))
         elif stage.dtype == jnp.float16:  # There `x * γ` can overflow, so the pass applies `r` too.
             x = shared_normalised(builder, term.x, norm.gain, statistic, norm.eps)
             return step._replace(args=Arguments((Term(x, term.weights),), args.operands))
@@ -48,7 +55,7 @@ def defer_norms(plan: Plan) -> Plan:
         return step._replace(op=_row_scaled(stage, len(args.operands) - 1, norm.eps), args=args)
 
     shared_statistic, shared_gained = functools.cache(_statistic), functools.cache(_gained)
-    shared_normalised = functools.cache(_normalised)
+    shared_normalised, shared_constant = functools.cache(_normalised), functools.cache(_constant)
     return rewrite_stages(plan, defer)
 
 
@@ -88,6 +95,11 @@ def _mean_square_of(tile: Node, columns: int) -> Node:
 def _times_gain(x: jax.Array, gain: jax.Array) -> jax.Array:
     columns = jnp.expand_dims(whole(gain).astype(FLOAT), range(x.ndim - 1))
     return (x.astype(FLOAT) * columns).astype(x.dtype)
+
+
+def _constant(builder: Builder, gain: Var) -> Var:
+    without_gradient = functools.partial(Plain, is_differentiable=False)
+    return builder.apply(lambda gain: whole(gain).astype(FLOAT), gain, op=without_gradient)
 
 
 def _gained(builder: Builder, x: Var, gain: Var) -> Var:

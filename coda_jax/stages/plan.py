@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
-from jax.extend.core import Var
+from jax.extend.core import Primitive, Var
 
 from coda_jax.ir.atoms import array_type
 from coda_jax.ir.graph import FLOAT, Kind, Node
@@ -28,13 +28,24 @@ class View(Plain):
     """The same rows under another shape, name or sharding. Fusion looks through it."""
 
 
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Bounded(View):
+    """The same array, whose largest magnitude is at most that of `limit`."""
+
+    limit: Var
+
+
+bounded_p = Primitive("coda_bounded")  # `Bounded`, inside a chain.
+bounded_p.def_abstract_eval(lambda x, limit: x)
+
+
 class Gain(Plain):
     """`x` times one number for each column. Fusion looks through it if those have no gradient."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantise:
-    """From a weight of `stage`, and perhaps a gain, to its two FP8 copies and their scale."""
+    """From a weight of `stage` to its two FP8 copies and their scale."""
 
     stage: Stage
 
@@ -108,7 +119,9 @@ class Builder:
         self._steps.append(step)
         return step.outputs
 
-    def apply(self, fn: Callable[..., jax.Array], *args: Var, op: type[Plain] = Plain) -> Var:
+    def apply(
+        self, fn: Callable[..., jax.Array], *args: Var, op: Callable[..., Plain] = Plain
+    ) -> Var:
         """The result of ordinary JAX code."""
         (aval,) = jax.make_jaxpr(fn)(*(var.aval for var in args)).out_avals
         return self.add(Step(op(lambda *arrays: [fn(*arrays)]), args, (Var(aval),)))[0]

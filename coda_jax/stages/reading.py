@@ -4,7 +4,7 @@ import jax
 from jax.extend import core
 
 from coda_jax.ir.atoms import array_type
-from coda_jax.stages.plan import Plain, Plan, Step, View
+from coda_jax.stages.plan import Bounded, Plain, Plan, Step, View, bounded_p
 from coda_jax.stages.stage import stage_p
 from coda_jax.stages.statistic import Measure, Statistic, measure_p, statistic_p
 
@@ -32,6 +32,9 @@ def read(jaxpr: core.Jaxpr) -> Plan:
         elif eqn.primitive is statistic_p:
             statistic = Statistic.of(array_type(eqn.invars[0]).shape)
             steps.append(Step(statistic, tuple(map(variable, eqn.invars)), outputs))
+        elif eqn.primitive is bounded_p:
+            x, limit = map(variable, eqn.invars)
+            steps.append(Step(Bounded(lambda x: [x], limit=limit), (x,), outputs))
         else:
             steps.append(_ordinary(eqn, outputs))
     results = tuple(map(variable, jaxpr.outvars))

@@ -32,7 +32,7 @@ class Weight[T]:
     Attributes:
       array: The weight, which receives the gradient. None for one that is held only in FP8.
       fp8: What an FP8 product reads in its place.
-      gain: A norm's gain that is still to be folded into it.
+      gain: A norm's gain that is still to be folded into `array`, and never into `fp8`.
       low_rank: `a` and `b` of an adapter `a @ b` that is still to become a term of its own.
       is_fixed: Nothing may be folded into it.
       ranks: For an adapter's `b`, the places along K that are its own. It is zero elsewhere.
@@ -52,12 +52,15 @@ class Term[T]:
     """`x` times one weight for each accumulator.
 
     Attributes:
-      top: The largest magnitude in each row of `x`, if the epilogue that made `x` found it.
+      top: Row maxima whose largest bounds `x`, if an epilogue found them.
+      parts: A norm's input and gain, whose product is `x`. The cast to FP8 reads these instead,
+        and leaves the gain out of the copy for the weights' gradients.
     """
 
     x: T
     weights: tuple[Weight[T], ...]
     top: T | None = None
+    parts: tuple[T, T] | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -96,7 +99,6 @@ class Stage:
       dtype: That of its activations.
       recompute: The next GEMM's weight gradient may rebuild this stage's output, not save it.
       save_dtype: The dtype of the tiles that it saves for the backward; None lets that choose.
-      is_normalised: The epilogue's row scale gives every row of `x` a mean square of at most 1.
       by_products: Statistics of its results that later stages read. They have no gradient.
     """
 
@@ -111,7 +113,6 @@ class Stage:
     config: GemmConfig | None = None
     recompute: bool = False
     save_dtype: np.dtype | None = None
-    is_normalised: bool = False
     by_products: tuple[Output, ...] = ()
 
     def bind(self, args: Arguments[jax.Array]) -> list[jax.Array]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import coda_jax as coda
+from coda_jax.model_support import no_larger_than
 from coda_jax.models.architecture import attention_scale, family_of
 from coda_jax.models.config import LlamaConfig
 from coda_jax.models.families import Norms
@@ -77,6 +78,7 @@ class Sublayers:
         w_v, bias = self._weight(group, "v_proj"), group["v_proj"].get("bias")
         v = coda.linear(x, w_v, norm=norm, bias=bias, **self._options)
         attended = context.attention(q, k, v, size, attention_scale(self.config))
+        attended = no_larger_than(attended, v)  # Each row is a weighted mean of rows of `v`.
         return self._add(params, family.attention_norms, group, "o_proj", attended, x)
 
     def mlp(self, params: Params, x: coda.Stream) -> coda.Stream:

@@ -11,6 +11,7 @@ import coda_jax as coda
 from coda_jax.ir import graph
 from coda_jax.ir.intervals import Interval, interval
 from coda_jax.ir.trace import trace
+from coda_jax.model_support import no_larger_than
 from tests.fp8 import layer
 from tests.harness import F32, normal, reference, weight, with_gradients
 from tests.numerics import assert_close
@@ -60,6 +61,24 @@ def test_explain_gives_each_products_precision_and_scales():
     assert casts == ["bfloat16[32,128]"] * 4, "the widest gradient has a pass"
     wide = [x.dtype.name for x in found.saved if x.shape[-2:] in ((16, 256), (256, 32))]
     assert sorted(wide) == ["bfloat16", "bfloat16", "float8_e4m3fn"]
+
+
+def test_a_mean_of_rows_takes_the_scale_of_their_maximum():
+    options = {"precision": "fp8", "implementation": "xla"}
+
+    def mixed(v):
+        return (jnp.tril(jnp.ones((64, 64))) / jnp.arange(1, 65)[:, None] @ v).astype(v.dtype)
+
+    @coda.chain
+    def fused(x, w):
+        v = coda.linear(x, w, **options)
+        return coda.linear(no_larger_than(mixed(v), v), w, **options)
+
+    args = normal(64, 128), weight(128, 128, F32)
+    expected = reference(with_gradients(lambda x, w: mixed(x @ w) @ w), *args)
+    assert_close(jax.jit(with_gradients(fused))(*args), expected, layer.AGAINST_FLOAT32)
+    last = coda.explain(fused, *args).forward[-1]
+    assert "the input's maximum, from its epilogue" in last.scales
 
 
 FUNCTIONS = [

@@ -18,6 +18,7 @@ from tests.harness import (
     IMPLEMENTATIONS,
     KERNELS,
     MOSAIC,
+    compiled,
     normal,
     reference,
     run,
@@ -25,8 +26,6 @@ from tests.harness import (
     with_gradients,
 )
 from tests.numerics import assert_close, errors, relative_error
-
-compiled = pytest.mark.parametrize("implementation", ["xla", MOSAIC])
 
 
 def rounded(x, top=None):
@@ -60,14 +59,15 @@ def test_all_three_products_take_rounded_factors(implementation, shape, transpos
 
 @compiled
 def test_a_norm_is_applied_before_the_rounding(implementation):
-    """Rows that differ by thousands all keep their accuracy, and the gain goes with the weight."""
+    """Rows that differ by thousands all keep their accuracy, and the gain goes with them."""
     x = normal(64, 128) * jnp.logspace(-2, 3, 64, dtype=F32)[:, None].astype(BF16)
     w, gain = weight(128, 64, F32), 1 + normal(128, dtype=F32, scale=0.2)
     options = {"precision": "fp8", "implementation": implementation}
     found = jax.jit(lambda x: coda.linear(x, w, norm=coda.RMSNorm(gain), **options))(x)
     x = np.asarray(x, np.float64)
     unit = x / np.sqrt(np.mean(x * x, 1, keepdims=True) + 1e-6)
-    assert relative_error(found, rounded(unit, 128**0.5) @ rounded(gain[:, None] * w)) < 6e-3
+    gain = np.asarray(gain)
+    assert relative_error(found, rounded(unit * gain, 128**0.5 * gain.max()) @ rounded(w)) < 6e-3
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,11 @@ def test_the_1b_shape_has_the_launches_of_our_own_model(precision):
 
     own = coda.explain(own_loss, state, *batch)
     with mock.patch.object(reference, "_attention", _attention):
-        assert launches(coda.explain(fused, params, *batch)) == launches(own)
+        found, expected = launches(coda.explain(fused, params, *batch)), launches(own)
+    if precision:  # Our model alone knows that V's maximum bounds attention's output.
+        v, stored = (0, (16384, 512, 2048), "mosaic", "fp8"), "bfloat16[16384,512]"
+        expected[*v, (stored,)] += expected.pop((*v, (stored, "float32[16384]")))
+    assert found == expected
 
 
 @pytest.mark.gpu

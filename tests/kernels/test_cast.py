@@ -31,13 +31,13 @@ def compare(implementation, m, n, dtype, given):
     factors = [value if key in given else None for key, value in known.items()]
     found = run(caster, implementation, x, *factors)
     x, (*scales, rows, columns) = np.asarray(x, np.float32), jax.device_get(factors)
-    x = x if columns is None else x * columns
     rows = np.ones(m, np.float32) if rows is None else rows
-    for copy, scale, arrange in zip(found, scales, (np.asarray, np.transpose), strict=True):
+    arrangements = (lambda y: y if columns is None else y * columns, np.transpose)
+    for copy, scale, arrange in zip(found, scales, arrangements, strict=True):
         if scale is None:
             assert copy is None
         else:
-            expected = arrange((x * (rows * (1 / scale))[:, None]).astype(FP8))
+            expected = arrange(x * (rows * (1 / scale))[:, None]).astype(FP8)
             assert copy.dtype == FP8
             np.testing.assert_array_equal(np.asarray(copy).view(np.uint8), expected.view(np.uint8))
 

@@ -77,7 +77,7 @@ def table(
     channels = lax.top_k(scores, min(_CHANNELS, -(-len(scores) // 4)))[1].sort()
     exact = w[:, channels] if transposed else w[channels].T
     weight = fp8.quantise_weight(
-        w, None, transposed=transposed, both=True, mesh=None, implementation=implementation
+        w, transposed=transposed, both=True, mesh=None, implementation=implementation
     )
     return Table(weight, channels, exact)
 
