@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from coda_jax.runtime.sharding import vary
+from coda_jax.runtime.sharding import vary, varying_axes
 
 # Reading and writing the sum of the weight's gradient takes as long as the GEMMs of about this many
 # rows, by an H100's bandwidth.
@@ -87,6 +87,6 @@ def loop[Sums, Results](
 
         return sums, jax.tree.map(placed, state[1], found)
 
-    varying = jax.typeof(counted).manual_axis_type.varying
+    varying = varying_axes([counted])
     state = jax.tree.map(lambda x: vary(x, varying), (sums, results))
     return lax.fori_loop(0, needed(counted, size) if skip else padded // size, body, state)

@@ -8,7 +8,7 @@ Rounding everything to e4m3 would not do, so four small parts stay out of it:
   vocabulary at first. It is a gather for `x` and a sum of rows for `w`, both in float32.
 - The other entries are scaled by their row's largest, which the forward epilogue finds.
 - Those under 2e-6 of that still round to zero, and a rare token's gradient is mostly made of them.
-  A sample of the rows estimates what each token lost, and the weight's gradient gets it back.
+  A 16-bit product over a sample of the rows gives the weight's gradient that back, without bias.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from coda_jax import results
@@ -28,14 +29,14 @@ from coda_jax.operands import Operand, as_leaves
 from coda_jax.ops.loss.masks import F32, weighted
 from coda_jax.runtime import dispatch, fp8
 from coda_jax.runtime.implementation import Implementation
-from coda_jax.runtime.product import LAST, Factor, Pair, Product
-from coda_jax.runtime.sharding import Rows
+from coda_jax.runtime.product import FIRST, LAST, Factor, Pair, Product
+from coda_jax.runtime.sharding import Rows, varying_axes
 from coda_jax.stages.stage import operand_key
 
 STORED = jnp.dtype(jnp.bfloat16)  # The softmax gradient, until its rows' maxima are known.
 _CHANNELS = 64  # One step of the kernel along K.
 _STRIDE = 31  # Of a sample of rows. It is odd, so that it visits every position of a sequence.
-_FEWEST_SAMPLED = 64
+_FEWEST_SAMPLED = 64  # Fewer rows get a shorter stride, so that about this many are taken.
 _FLUSHED = 2.0**-10  # e4m3 rounds this and less to zero.
 _LEAST_SHARE = 2.0**-7  # A row of `x` keeps its digits down to this share of e4m3's range.
 
@@ -50,7 +51,7 @@ class Table(NamedTuple):
 
 def _sample(x: jax.Array) -> jax.Array:
     """Some rows that stand for all."""
-    return x[::_STRIDE] if len(x) >= _STRIDE * _FEWEST_SAMPLED else x
+    return x[:: min(_STRIDE, len(x) // _FEWEST_SAMPLED | 1)]
 
 
 def columns_of(w: jax.Array, labels: jax.Array, transposed: bool) -> jax.Array:
@@ -152,11 +153,11 @@ def products(
         x_scale = fp8.tensor_scale(fp8.row_tops(scaled))
         _, narrow = cast(scaled, None, x_scale)
         assert narrow is not None
-        factors = Factor(flipped, origin=origin), Factor(narrow, LAST, x_scale)
+        factors = Factor(flipped, origin=origin), Factor(narrow)
         left, right = factors if transposed else factors[::-1]
-        lost, mean = _flushed(p, multipliers, scale, x)
         dw = _multiply("head_weight_gradient", left, right, implementation)
-        dw += jnp.outer(lost, mean) if transposed else jnp.outer(mean, lost)
+        # Added before the scale, so that cuBLAS does it in place.
+        dw = (dw + _flushed(p * multipliers[:, None], scaled / x_scale, transposed)) * x_scale
     return dx, dw
 
 
@@ -164,22 +165,20 @@ def _multiply(
     name: str, left: Factor, right: Factor, implementation: Implementation | None
 ) -> jax.Array:
     """With exact sums and a float32 result, since most of it cancels against the labels' terms."""
-    whole = Rows((), None, (), jax.typeof(left.values).manual_axis_type.varying)
+    whole = Rows((), None, (), varying_axes([left.values]))
     return dispatch.multiply_transposed(name, left, right, whole, implementation, F32)
 
 
-def _flushed(
-    p: jax.Array, multipliers: jax.Array, scale: jax.Array, x: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """For each token, about how much of `scale * p` rounded to zero; and the mean row of `x`.
+def _flushed(p: jax.Array, x: jax.Array, transposed: bool) -> jax.Array:
+    """About what the entries of `p` that e4m3 rounds to zero add to `x.T @ p`.
 
     Each such entry is tiny and there are many, so a sample of the rows tells their sum.
     """
-    count = len(p)
-    p, multipliers, scale, x = map(_sample, (p, multipliers[:, None], scale[:, None], x))
-    lost = jnp.where(jnp.abs(p) * multipliers <= _FLUSHED, scale * p, 0.0).sum(0)
-    counts = (scale != 0).astype(F32)
-    return lost * (count / len(p)), weighted(counts, x).sum(0) / jnp.maximum(counts.sum(), 1)
+    count, (p, x) = len(p), map(_sample, (p, x))
+    lost = jnp.where(jnp.abs(p) <= _FLUSHED, p * (count / len(p)), 0.0)
+    factors = [Factor(a.astype(STORED), FIRST) for a in (lost, x)]
+    left, right = factors if transposed else factors[::-1]
+    return dispatch.multiply("head_flushed_gradient", left, right, np.dtype(F32))
 
 
 def summed_by_label(values: jax.Array, labels: jax.Array, columns: int) -> jax.Array:
