@@ -1,16 +1,18 @@
 """Tuning files: measured configs by problem. One ships for each card; users may add their own."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import json
 import os
 import pathlib
+import re
 from collections.abc import Mapping
 
 import jax
 
-from coda_jax.pallas_kernels.config import GemmConfig
+from coda_jax.pallas_kernels.config import GemmConfig, misfit
 from coda_jax.pallas_kernels.problem import FP8, Problem
 from coda_jax.runtime.implementation import hopper
 
@@ -20,6 +22,8 @@ SHIPPED = {
 }
 Choice = GemmConfig | None  # None: cuBLAS followed by XLA was faster than the kernel.
 
+_KEY = re.compile(r"m=(?P<m>\d+) (?P<reads>.*) vectors=\S* out=(?P<out>\S*) (?P<rest>.*)")
+_LARGE = 2**25  # Elements of a result: about ten tiles for each multiprocessor.
 _loaded = jax.make_user_context(default_value=())
 
 
@@ -85,10 +89,32 @@ def _shipped(device_kind: str) -> dict[str, Choice]:
     return {name: choice for card in cards for name, choice in read(SHIPPED[card]).items()}
 
 
+def _similar(problem: Problem, choices: Mapping[str, Choice]) -> GemmConfig | None:
+    """The config of the nearest entry for the same product with no less work, if it fits.
+
+    It keeps a file in effect when a later release saves fewer tiles, or cuts the rows into chunks.
+    """
+    own = _KEY.fullmatch(key(problem))
+    assert own is not None
+    stores = collections.Counter(own["out"].split(","))
+    found = {}
+    for name, config in choices.items():
+        entry = _KEY.fullmatch(name)
+        if not (config and entry) or entry.group("reads", "rest") != own.group("reads", "rest"):
+            continue
+        rows, stored = int(entry["m"]), collections.Counter(entry["out"].split(","))
+        has_rows = rows >= problem.m if problem.m * problem.n >= _LARGE else rows == problem.m
+        if has_rows and stored >= stores and not misfit(problem, config):
+            found[rows, stored.total()] = config
+    return found[min(found)] if found else None
+
+
 def lookup(problem: Problem) -> tuple[Choice, str] | None:
     """The measured choice for `problem` and its source, if there is one."""
+    name, loaded = key(problem), dict(_loaded.value)
+    if name in loaded:
+        return loaded[name], "tuning file"
+    if config := _similar(problem, loaded):
+        return config, "tuning file"
     shipped = _shipped(device.device_kind if (device := hopper()) else "H100")
-    for choices, source in ((dict(_loaded.value), "tuning file"), (shipped, "shipped table")):
-        if (name := key(problem)) in choices:
-            return choices[name], source
-    return None
+    return (shipped[name], "shipped table") if name in shipped else None

@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import coda_jax as coda
+from coda_jax.models import Llama, LlamaConfig
 from coda_jax.models.cli import app
 from coda_jax.pallas_kernels import rule
 from coda_jax.pallas_kernels.config import misfit
@@ -51,6 +53,41 @@ def test_a_version_1_file_reaches_a_function_that_was_already_traced():
     assert found.reason == "tuning file"
     assert found.config == coda.GemmConfig(64, 128, 3, False, (1, 2), 0, 3, 32, 1, 3)
     assert launch(jitted).reason == "rule"
+
+
+def test_the_first_releases_file_for_a_llama_reaches_every_kernel():
+    """Release 0.1.0 wrote it for this shape, with its rule's configs."""
+    config = LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=1,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+    )
+    model = nnx.eval_shape(lambda: Llama(config, implementation="mosaic", rngs=nnx.Rngs(0)))
+    (graph, params), tokens = nnx.split(model), jax.ShapeDtypeStruct((8, 2048), jnp.int32)
+    with coda.use_tuning(FORMAT_1.with_name("0.1.0-llama.json")):
+        found = coda.explain(lambda p, t: nnx.merge(graph, p).loss(t, t), params, tokens)
+    assert {x.reason for x in found.forward + found.backward if x.config} == {"tuning file"}
+
+
+def test_a_launch_without_an_entry_takes_the_nearest_with_no_less_work(tmp_path):
+    def problem(m=8192, n=8192, stores=2, **changes):
+        tiles = (TileOut(np.dtype(BF16)),) * stores
+        return Problem(m, n, (512,), np.dtype(BF16), tiles_out=tiles, **changes)
+
+    near, far = coda.GemmConfig(band=3), coda.GemmConfig(band=5)
+    tuned = {problem(32768): far, problem(): near, problem(n=4096): None}
+    tuned[problem(n=2048)] = coda.GemmConfig(tile_m=192, tile_n=256)  # Fits no launch.
+    table.write(path := tmp_path / "t.json", {table.key(p): c for p, c in tuned.items()}, "a test")
+    with coda.use_tuning(path):
+        for alike in (problem(stores=1), problem(4096), problem(columns_in=1)):
+            assert table.lookup(alike) == (near, "tuning file")
+        assert table.lookup(problem(16384)) == (far, "tuning file")
+        others = [problem(stores=3), problem(128), problem(65536), problem(transposed=True)]
+        for other in (*others, problem(n=4096, stores=1), problem(n=2048, stores=1)):
+            assert table.lookup(other) is None
 
 
 def test_where_xla_measured_faster_only_the_automatic_choice_uses_it(pretend_hopper):
