@@ -6,6 +6,7 @@ With `results/FOLDER:` it reads that subfolder instead, so that two builds never
 """
 
 import argparse
+import functools
 import pathlib
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -157,10 +158,11 @@ def load(root: pathlib.Path, folder: str = "results") -> list[Record]:
 
 def pages(root: pathlib.Path) -> dict[pathlib.Path, str]:
     """The pages that are out of date, with the text that they should have."""
+    records = functools.cache(functools.partial(load, root))
 
     def fill(block: re.Match[str]) -> str:
         start, folder, kind, pattern, end = block.groups()
-        return f"{start}\n{table(kind, pattern, load(root, folder))}\n\n{end}"
+        return f"{start}\n{table(kind, pattern, records(folder))}\n\n{end}"
 
     texts = {
         path: path.read_text("utf-8") for path in (root / "README.md", *root.glob("docs/*.md"))
