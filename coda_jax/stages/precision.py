@@ -53,7 +53,6 @@ def _prepared(builder: Builder, stage: Stage, w: Weight[Var], is_fp8: bool) -> W
     """
     if w.array is None:
         return w
-    args = (w.array,) if w.gain is None else (w.array, w.gain)
 
     def fold(w: jax.Array, gain: jax.Array | None = None) -> jax.Array:
         if gain is not None:
@@ -62,15 +61,20 @@ def _prepared(builder: Builder, stage: Stage, w: Weight[Var], is_fp8: bool) -> W
         return vary(w if is_fp8 else cast_weight(w, stage.dtype), stage.rows.varying)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # Or a float32 copy would be saved.
-    def fold_rounded(w: jax.Array, gain: jax.Array, *rounded: jax.Array) -> jax.Array:
-        return fold(_read_from(w.astype(FLOAT), *rounded), gain)
+    def fold_rounded(
+        w: jax.Array, gain: jax.Array, values: jax.Array, scale: jax.Array
+    ) -> jax.Array:
+        return fold(_read_from(w.astype(FLOAT), values, scale), gain)
 
     if not is_fp8:
+        args = (w.array,) if w.gain is None else (w.array, w.gain)
         return Weight(builder.apply(fold, *args), ranks=w.ranks)
     avals = [ShapedArray(array_type(w.array).shape, FP8)] * 2 + [ShapedArray((), FLOAT)]
     nk, kn, scale = builder.add(Step(Quantise(stage), (w.array,), tuple(map(Var, avals))))
-    rounded = () if w.gain is None else (nk if stage.transposed else kn, scale)
-    folded = builder.apply(fold_rounded if rounded else fold, *args, *rounded)
+    if w.gain is None:
+        folded = builder.apply(fold, w.array)
+    else:
+        folded = builder.apply(fold_rounded, w.array, w.gain, nk if stage.transposed else kn, scale)
     return Weight(folded, QuantisedWeight(nk, kn, scale))
 
 
