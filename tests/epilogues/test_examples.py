@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import coda_jax as coda
-from tests.harness import MOSAIC, check, lower_for_cuda
+from tests.harness import check, compiled, lower_for_cuda
 
 FOLDER = pathlib.Path(__file__).parents[2] / "examples"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.py") if path.stem != "comparison")
@@ -20,7 +20,7 @@ def load(name, **options):
     return runpy.run_path(str(FOLDER / f"{name}.py"), **options)
 
 
-@pytest.mark.parametrize("implementation", ["xla", MOSAIC])
+@compiled
 @pytest.mark.parametrize("name", NAMES)
 def test_script(name, implementation, monkeypatch, capsys):
     monkeypatch.syspath_prepend(FOLDER)

@@ -14,9 +14,9 @@ from tests.harness import (
     F16,
     F32,
     IMPLEMENTATIONS,
-    MOSAIC,
     TOLERANCE,
     compile_kernels,
+    compiled,
     lower_for_cuda,
     normal,
     reference,
@@ -189,7 +189,7 @@ def test_add_to_aliases_its_buffer():
     assert operands.split(", ")[int(index)] == results == "tensor<128x256xf32>"
 
 
-@pytest.mark.parametrize("implementation", ["xla", MOSAIC])
+@compiled
 def test_add_to_leaves_a_buffer_that_is_not_donated(implementation):
     x, w, total = normal(M, K), weight(K, 72), normal(M, 72, dtype=F32)
     before = np.array(total)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import coda_jax as coda
-from tests.harness import BF16, F16, F32, MOSAIC, compile_kernels, normal, run, weight
+from tests.harness import BF16, F16, F32, compile_kernels, compiled, normal, run, weight
 from tests.numerics import assert_close, errors
 from tests.ops.test_loss_masks import (
     EVERYTHING,
@@ -66,7 +66,7 @@ def test_no_loss_scale_is_needed_and_a_nan_shows():
     assert all(np.isnan(np.float32(y)).any() for y in (loss, *gradients))
 
 
-@pytest.mark.parametrize("implementation", ["xla", MOSAIC])
+@compiled
 def test_skipped_rows_on_a_mesh(implementation):
     x, w, bias, gain, labels = jax.device_get(problem(4096))
     labels = np.concatenate([some_ignored(labels[:2048], 0.6), labels[2048:]])
@@ -93,7 +93,7 @@ def language(rows, d, vocab, trained):
 
 
 @pytest.mark.parametrize("trained", [False, True])
-@pytest.mark.parametrize("implementation", ["xla", MOSAIC])
+@compiled
 def test_rare_tokens_keep_their_gradient(implementation, trained):
     shape = (2048, 32, 8192) if implementation == "xla" else (4096, 2048, 128_256)
     x, w, labels = language(*shape, trained)

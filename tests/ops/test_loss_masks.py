@@ -9,7 +9,7 @@ import pytest
 
 import coda_jax as coda
 from coda_jax.ops.loss import chunks
-from tests.harness import BF16, F16, F32, MOSAIC, h100s, normal, run, shapes_on, weight
+from tests.harness import BF16, F16, F32, compiled, h100s, normal, run, shapes_on, weight
 from tests.numerics import assert_close
 from tests.ops import plain
 from tests.ranges import assert_within_twice_plain
@@ -128,7 +128,7 @@ def some_ignored(labels, share):
     return jnp.where(np.random.default_rng(3).random(len(labels)) < share, -100, labels)
 
 
-@pytest.mark.parametrize("implementation", ["xla", MOSAIC])
+@compiled
 def test_one_program_skips_any_number_of_rows(implementation):
     rows = 4100
     x, w, bias, gain, labels = problem(rows)
@@ -187,9 +187,9 @@ def test_skipping_keeps_half_the_logits_at_most():
 
     args = map(jax.ShapeDtypeStruct, ((rows, d), (vocab, d), (rows,)), (BF16, BF16, jnp.int32))
     sharding = jax.NamedSharding(jax.sharding.Mesh(h100s(), ("data",)), jax.P())
-    compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*shapes_on(sharding, list(args))).compile()
-    assert "coda_exponentials_4224x" in compiled.as_text()
-    assert compiled.memory_analysis().temp_size_in_bytes < 0.6 * 2 * rows * vocab
+    program = jax.jit(jax.grad(loss, (0, 1))).lower(*shapes_on(sharding, list(args))).compile()
+    assert "coda_exponentials_4224x" in program.as_text()
+    assert program.memory_analysis().temp_size_in_bytes < 0.6 * 2 * rows * vocab
 
 
 def test_a_stream_from_a_chain_and_a_frozen_weight_with_a_low_rank_pair():

@@ -9,7 +9,16 @@ from jax import lax
 
 import coda_jax as coda
 from tests import harness
-from tests.harness import BF16, F32, IMPLEMENTATIONS, MOSAIC, check, lower_for_cuda, normal, weight
+from tests.harness import (
+    BF16,
+    F32,
+    IMPLEMENTATIONS,
+    check,
+    compiled,
+    lower_for_cuda,
+    normal,
+    weight,
+)
 from tests.numerics import assert_close
 from tests.ops.plain import CASES
 
@@ -77,7 +86,7 @@ def test_vmap_over_activations_is_one_launch_on_more_rows():
     assert launch.shape == (24, 128, 64)
 
 
-@pytest.mark.parametrize("implementation", ["xla", MOSAIC])
+@compiled
 def test_vmap_of_the_loss_gradient(implementation):
     x, w, labels = normal(3, 8, 64), weight(64, 100), jnp.arange(24).reshape(3, 8)
     x = x.at[1].multiply(60)  # Only this example needs the overflow recovery.
@@ -128,7 +137,7 @@ def test_a_checkpoint_policy_saves_named_values():
     assert (launches(), launches("coda_swiglu")) == (3, 2)
 
 
-@pytest.mark.parametrize("implementation", ["xla", MOSAIC])
+@compiled
 def test_export(implementation):
     args = MLP.arguments(16, 64, BF16)
     fn = jax.jit(harness.with_gradients(functools.partial(MLP.fused, implementation)))
