@@ -23,7 +23,7 @@ def _is_moderate(factor: float) -> bool:
 
 
 def _applied(value: Scaled) -> Node:
-    return value[1] if value[0] == 1 else apply("mul", constant(value[0]), value[1])
+    return value[1] if value[0] == 1 else _mul(constant(value[0]), value[1])
 
 
 def _exp(x: Scaled, times: float = 1.0) -> Node:
@@ -88,7 +88,7 @@ def cheapen(roots: Sequence[Node], stop: Callable[[Node], bool]) -> list[Node]:
         args = [scaled(arg) for arg in node.args]
         match node.op if node.dtype == FLOAT else None:
             case "mul" if _is_moderate(args[0][0] * args[1][0]):
-                return args[0][0] * args[1][0], apply("mul", args[0][1], args[1][1])
+                return args[0][0] * args[1][0], _mul(args[0][1], args[1][1])
             case "add" if constant(1) in node.args and any(map(is_tanh, node.args)):
                 return 2.0, _logistic(scaled(next(filter(is_tanh, node.args)).args[0]), 2)
             case "one_minus_square" if is_tanh(node.args[0]):

@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 
 import coda_jax as coda
-from tests.harness import BF16, F16, F32, IMPLEMENTATIONS, lower_for_cuda, normal, run, weight
+from tests.harness import (
+    BF16,
+    F16,
+    F32,
+    IMPLEMENTATIONS,
+    compiled,
+    lower_for_cuda,
+    normal,
+    run,
+    weight,
+)
 from tests.numerics import assert_close
 
 LIMIT = 5e-3
@@ -137,7 +147,7 @@ def test_chunks(implementation, reduction):
     assert_close(run(build, implementation, x, w, bias), expected, LIMIT)
 
 
-@pytest.mark.parametrize("implementation", ["xla", IMPLEMENTATIONS[-1]])
+@compiled
 def test_a_thousand_chunks_sum_in_float32(implementation):
     x, w, _, labels = problem(rows=8)
 

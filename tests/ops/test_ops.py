@@ -15,6 +15,7 @@ from tests.harness import (
     F32,
     IMPLEMENTATIONS,
     check,
+    compiled,
     normal,
     run,
     weight,
@@ -80,7 +81,7 @@ def test_both_forward_bodies_agree_and_a_pullback_can_be_reused(implementation):
     jax.tree.map(np.testing.assert_array_equal, args, before)
 
 
-@pytest.mark.parametrize("implementation", ["xla", harness.MOSAIC])
+@compiled
 def test_donation_changes_nothing(implementation):
     args = MLP.arguments(24, 64, BF16)
     fn = with_gradients(functools.partial(MLP.fused, implementation))
