@@ -1,38 +1,48 @@
-"""The chart of the convergence runs: each one's held-out loss, and its distance from bfloat16's."""
+"""The chart of the convergence runs: their held-out losses, and the distance from bfloat16's."""
 
 import pathlib
+import statistics
 from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks import results
+from benchmarks import figures, results
 from benchmarks.results import Record
 
 _COLOURS = ("#555555", "#0072b2", "#d55e00", "#009e73")
 
 
+def _points(curve: dict[int, float]) -> tuple[list[int], list[float]]:
+    return list(curve), list(curve.values())
+
+
 def save(records: Sequence[Record], path: pathlib.Path) -> None:
     """Writes the chart in the format that the suffix of `path` names."""
-    shown = [record for record in records if record["level"] == results.CONVERGENCE]
+    shown = [race for race in figures.races(records) if race.level == results.CONVERGENCE]
     if not shown:
         raise ValueError("curves need the results of `python -m benchmarks.convergence`")
-    shown.sort(key=lambda record: (not record["name"].startswith("from scratch"), record["name"]))
-    figure = Figure(figsize=(1 + 2.5 * len(shown), 4.2), layout="constrained")
-    grid = figure.subplots(2, len(shown), sharex="col", squeeze=False, height_ratios=(3, 2))
-    for record, above, below in zip(shown, *grid, strict=True):
-        runs = {name: results.held_out(entry) for name, entry in record["candidates"].items()}
-        baseline = next(iter(runs.values()))
+    shown.sort(key=lambda race: (race.name != "from scratch", race.name))
+    figure = Figure(figsize=(1 + 3 * len(shown), 4.6), layout="constrained")
+    grid = figure.subplots(2, len(shown), sharex="col", squeeze=False)
+    names = dict.fromkeys(name for race in shown for name in race.records[0]["candidates"])
+    colours = dict(zip(names, _COLOURS, strict=False))
+    for race, above, below in zip(shown, *grid, strict=True):
+        for name, entry in race.records[0]["candidates"].items():
+            losses = results.held_out(entry)
+            above.plot(*_points(losses), color=colours[name], label=name, linewidth=1.2)
         below.axhspan(-0.01, 0.01, color="#eeeeee")
-        for (name, losses), colour in zip(runs.items(), _COLOURS, strict=False):
-            above.plot(list(losses), list(losses.values()), color=colour, label=name, linewidth=1.2)
-            gaps = [loss / baseline[step] - 1 for step, loss in losses.items()]
-            below.plot(list(losses), gaps, color=colour, linewidth=1.2)
-        above.set_title(f"{record['name']}\n{record['card']}", fontsize=9)
+        for name, runs in race.gaps().items():
+            for gaps in runs:
+                below.plot(*_points(gaps), color=colours[name], linewidth=0.5, alpha=0.4)
+            shared = sorted(set(runs[0]).intersection(*runs))
+            mean = {step: statistics.mean(run[step] for run in runs) for step in shared}
+            below.plot(*_points(mean), color=colours[name], linewidth=1.8, zorder=3)
+        above.set_title(race.name, fontsize=9)
         below.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
         below.set_xlabel("Step")
-    grid[0, 0].set_ylabel("Held-out loss, in bf16")
-    grid[1, 0].set_ylabel("Over bf16's")
+    grid[0, 0].set_ylabel("First run's held-out loss")
+    grid[1, 0].set_ylabel("Over bf16's: each run, and the mean", fontsize=8)
     grid[0, 0].legend(frameon=False)
     for axes in grid.flat:
         axes.spines[["top", "right"]].set_visible(False)

@@ -66,9 +66,17 @@ def contenders(record: Record) -> Run:
     return found
 
 
+def _case_of(record: Record) -> str:
+    """The record's name, without a convergence run's order of the data."""
+    return record["name"].partition(", order ")[0]
+
+
 @dataclasses.dataclass(frozen=True)
 class Race:
-    """All the runs of one case on one kind of card. Times that drifted more are left out."""
+    """All the runs of one case on one kind of card. Times that drifted more are left out.
+
+    A convergence case has no times, so it holds the runs of every card.
+    """
 
     records: Sequence[Record]
     most_drift: float
@@ -79,7 +87,7 @@ class Race:
 
     @property
     def name(self) -> str:
-        return self.records[0]["name"]
+        return _case_of(self.records[0])
 
     @property
     def card(self) -> str:
@@ -110,6 +118,18 @@ class Race:
         }
         return min(gains.items(), key=lambda pair: pair[1].median, default=None)
 
+    def gaps(self) -> dict[str, list[dict[int, float]]]:
+        """For each precision, each finished run's held-out loss over its baseline's, by step."""
+        found = collections.defaultdict(list)
+        for record in self.records:
+            (_, first), *others = record["candidates"].items()
+            baseline = results.held_out(first)
+            for name, entry in others:
+                if entry["status"] == "ok":
+                    losses = results.held_out(entry).items()
+                    found[name].append({step: loss / baseline[step] - 1 for step, loss in losses})
+        return found
+
     def _is_steady(self, entry: Entry) -> bool:
         return results.drift_of(entry["samples_ms"]) <= self.most_drift
 
@@ -130,6 +150,7 @@ def races(records: Iterable[Record], most_drift: float = results.MOST_DRIFT) -> 
     """The records of each card and case, oldest first."""
     groups = collections.defaultdict(list)
     for record in records:
-        groups[record["card"], record["level"], record["name"]].append(record)
+        card = None if record["level"] == results.CONVERGENCE else record["card"]
+        groups[card, record["level"], _case_of(record)].append(record)
     for group in groups.values():
         yield Race(sorted(group, key=lambda record: record["date"]), most_drift)

@@ -9,6 +9,7 @@ import argparse
 import functools
 import pathlib
 import re
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 from benchmarks import figures, results, tables
@@ -100,14 +101,21 @@ def _profile(race: Race) -> Iterator[tuple[str, Row]]:
 
 
 def _losses(race: Race) -> Iterator[tuple[str, Row]]:
-    """One row for a convergence run: its last held-out loss in each precision."""
+    """Each precision's last held-out loss over bfloat16's: the mean, with its standard error."""
     if race.level == results.CONVERGENCE:
-        entries = race.records[-1]["candidates"].items()
-        curves = {name: results.held_out(e) for name, e in entries if e["status"] == "ok"}
-        (first, baseline), *others = curves.items()
-        steps = max(baseline)
-        row = {"Case": race.name, "Steps": f"{steps:,}", first: f"{baseline[steps]:.4f}"}
-        yield "", row | {name: f"{c[steps] / baseline[steps] - 1:+.2%}" for name, c in others}
+        for name, runs in race.gaps().items():
+            steps = max(runs[0])
+            gaps = [run[steps] for run in runs]
+            row = {
+                "Case": f"{race.name}, {steps:,} steps",
+                "": name,
+                "Runs": str(len(gaps)),
+                "Over bf16's": f"{statistics.mean(gaps):+z.2%}",
+            }
+            if len(gaps) > 1:
+                row["Standard error"] = f"{statistics.stdev(gaps) / len(gaps) ** 0.5:.2%}"
+                row["Range"] = f"{min(gaps):+z.2%} to {max(gaps):+z.2%}"
+            yield name, row
 
 
 def _builds(race: Race) -> Iterator[tuple[str, Row]]:

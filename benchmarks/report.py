@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.curves:
             from benchmarks import curves
 
-            curves.save(records, args.curves)
+            curves.save([record for _, record in cases], args.curves)
     except (OSError, ValueError, ImportError) as error:
         parser.error(str(error))
 

@@ -75,14 +75,20 @@ def test_a_table_of_another_build_reads_only_its_own_folder(tmp_path):
     assert "| 1.20 | Plain JAX | 1.20 | 1 |" in now and "| 1.05 | Plain JAX | 1.05 | 1 |" in then
 
 
-def test_a_convergence_run_gives_its_last_losses_against_the_first_precisions():
-    def entry(*losses):
-        points = zip((0, 1500), losses, strict=True)
-        return {"status": "ok", "curve": [{"step": s, "held_out": loss} for s, loss in points]}
+def test_convergence_is_a_mean_over_cards_and_orders_of_the_runs_that_finished():
+    def entry(loss, status="ok"):
+        curve = [{"step": 0, "held_out": 9.0}, {"step": 1500, "held_out": loss}]
+        return {"status": status, "curve": curve}
 
-    record = run("a") | {"level": results.CONVERGENCE}
-    record["candidates"] = {"bf16": entry(9.0, 4.0), "fp8": entry(9.5, 4.02)}
-    assert "| 1,500 | 4.0000 | +0.50% |" in publish.table("losses", "toy", [record])
+    def trained(card, order, bf16, *fp8):
+        named = {"level": results.CONVERGENCE, "name": f"toy, order {order}", "card": card}
+        return run("a") | named | {"candidates": {"bf16": entry(bf16), "fp8": entry(*fp8)}}
+
+    first, second = trained("one", 1, 4.0, 4.06), trained("other", 2, 2.0, 1.99)
+    cut_short = trained("other", 3, 4.0, 8.0, "unfinished")
+    assert "| fp8 | 1 | +1.50% |" in publish.table("losses", "toy", [first])
+    table = publish.table("losses", "toy", [first, second, cut_short])
+    assert "| fp8 | 2 | +0.50% | 1.00% | -0.50% to +1.50% |" in table
 
 
 def test_the_pages_show_the_figures_of_the_result_files():
