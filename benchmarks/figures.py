@@ -122,12 +122,10 @@ class Race:
         """For each precision, each finished run's held-out loss over its baseline's, by step."""
         found = collections.defaultdict(list)
         for record in self.records:
-            (_, first), *others = record["candidates"].items()
-            baseline = results.held_out(first)
+            _, *others = record["candidates"].items()
             for name, entry in others:
                 if entry["status"] == "ok":
-                    losses = results.held_out(entry).items()
-                    found[name].append({step: loss / baseline[step] - 1 for step, loss in losses})
+                    found[name].append(results.gaps(record, entry))
         return found
 
     def _is_steady(self, entry: Entry) -> bool:

@@ -49,6 +49,12 @@ def held_out(entry: Entry) -> dict[int, float]:
     return {point["step"]: point["held_out"] for point in entry["curve"]}
 
 
+def gaps(record: Record, entry: Entry) -> dict[int, float]:
+    """How far that loss lies above the record's first candidate's, as a fraction, by step."""
+    baseline = held_out(next(iter(record["candidates"].values())))
+    return {step: loss / baseline[step] - 1 for step, loss in held_out(entry).items()}
+
+
 def is_sound(record: Record) -> bool:
     return all(entry["status"] in ("ok", "skipped") for entry in record["candidates"].values())
 

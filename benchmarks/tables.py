@@ -65,7 +65,7 @@ def candidates(record: Record) -> Table:
 
 def _losses(record: Record) -> Table:
     """Where each run ended. The first is the one that the others are compared with."""
-    rows, baseline = [], results.held_out(next(iter(record["candidates"].values())))
+    rows = []
     for name, entry in record["candidates"].items():
         losses = results.held_out(entry)
         step = max(losses, default=0)
@@ -75,7 +75,7 @@ def _losses(record: Record) -> Table:
                 "Steps": str(step),
                 "Held-out loss at first": _number(losses.get(0), ".4f"),
                 "At last": _number(losses.get(step), ".4f"),
-                "Over bf16's": _number(losses[step] / baseline[step] - 1 if step else None, "+.2%"),
+                "Over bf16's": _number(results.gaps(record, entry)[step] if step else None, "+.2%"),
                 "Note": _note(entry),
             }
         )
