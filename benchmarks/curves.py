@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from benchmarks import figures, results
@@ -25,12 +26,13 @@ def save(records: Sequence[Record], path: pathlib.Path) -> None:
     shown.sort(key=lambda race: (race.name != "from scratch", race.name))
     figure = Figure(figsize=(1 + 3 * len(shown), 4.6), layout="constrained")
     grid = figure.subplots(2, len(shown), sharex="col", squeeze=False)
-    names = dict.fromkeys(name for race in shown for name in race.records[0]["candidates"])
+    drawn = (record for race in shown for record in race.records)
+    names = dict.fromkeys(name for record in drawn for name in record["candidates"])
     colours = dict(zip(names, _COLOURS, strict=False))
     for race, above, below in zip(shown, *grid, strict=True):
         for name, entry in race.records[0]["candidates"].items():
             losses = results.held_out(entry)
-            above.plot(*_points(losses), color=colours[name], label=name, linewidth=1.2)
+            above.plot(*_points(losses), color=colours[name], linewidth=1.2)
         below.axhspan(-0.01, 0.01, color="#eeeeee")
         for name, runs in race.gaps().items():
             for gaps in runs:
@@ -43,7 +45,8 @@ def save(records: Sequence[Record], path: pathlib.Path) -> None:
         below.set_xlabel("Step")
     grid[0, 0].set_ylabel("First run's held-out loss")
     grid[1, 0].set_ylabel("Over bf16's: each run, and the mean", fontsize=8)
-    grid[0, 0].legend(frameon=False)
+    keys = [Line2D([], [], color=colours[name], label=name, linewidth=1.2) for name in colours]
+    grid[0, 0].legend(handles=keys, frameon=False)
     for axes in grid.flat:
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=8)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import report, results
+from benchmarks import curves, report, results
 from benchmarks.convergence import corpus
 from benchmarks.convergence.__main__ import main
 
@@ -12,7 +12,7 @@ TINY = "--tiny --steps 12 --tuning-steps 4 --rows 2 --length 32 --held-out 2 --p
 
 @pytest.mark.filterwarnings("ignore:this device has no FP8")
 def test_each_precision_starts_from_the_same_weights_and_learns(tmp_path, capsys):
-    path, curves = tmp_path / "out.json", tmp_path / "curves.svg"
+    path, chart = tmp_path / "out.json", tmp_path / "curves.svg"
     assert main([*TINY.split(), "--variants", "fp8", "--out", str(path)]) == 0
     first, continued, second = (
         {name: results.held_out(entry) for name, entry in record["candidates"].items()}
@@ -27,9 +27,19 @@ def test_each_precision_starts_from_the_same_weights_and_learns(tmp_path, capsys
     assert first["bf16"][12] != second["bf16"][12]
 
     capsys.readouterr()
-    report.main([str(path), "--curves", str(curves)])
+    report.main([str(path), "--curves", str(chart)])
     assert capsys.readouterr().out.count("| Over bf16's |") == 3
-    assert "<svg" in curves.read_text()
+    assert "<svg" in chart.read_text()
+
+
+def test_the_chart_names_a_precision_that_only_a_later_run_has(tmp_path):
+    entry = {"status": "ok", "curve": [{"step": 0, "held_out": 9.0}, {"step": 5, "held_out": 4.0}]}
+    records = [
+        {"level": results.CONVERGENCE, "name": "toy", "date": date, "candidates": candidates}
+        for date, candidates in enumerate(({"bf16": entry}, {"bf16": entry, "fp8 head": entry}))
+    ]
+    curves.save(records, tmp_path / "curves.svg")
+    assert "fp8 head" in (tmp_path / "curves.svg").read_text()
 
 
 def test_held_out_text_is_from_other_files_and_an_order_keeps_the_rows(tmp_path):
