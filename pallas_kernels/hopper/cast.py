@@ -28,7 +28,7 @@ from coda_jax.pallas_kernels.hopper.memory import (
     narrow_indices,
     pad,
     swizzled,
-    untiled,
+    with_copied_view,
 )
 from coda_jax.pallas_kernels.hopper.transpose import store_transposed
 from coda_jax.pallas_kernels.precompile import precompiled
@@ -197,7 +197,7 @@ def cast_to_fp8(
 
     def buffer(flip: bool) -> Scratch:
         staged = swizzled(tiling.tile[::-1] if flip else tiling.tile, FP8)
-        return plgpu.RefUnion(staged, untiled(staged)) if is_clipped(flip) else [staged]
+        return with_copied_view(staged, is_clipped(flip))
 
     shapes = {
         False: (height, n if is_clipped(False) else covered[1]),

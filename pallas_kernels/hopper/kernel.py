@@ -73,7 +73,8 @@ def _padded_shape(tiling: Tiling) -> tuple[int, int]:
     problem, chunk = tiling.problem, tiling.config.chunk
     swizzles = [swizzle_columns(chunk, t.dtype) for t in problem.tiles_in + problem.tiles_out]
     columns = max([COLUMN_MULTIPLE, *swizzles])
-    return pl.align_to(problem.m, ROW_MULTIPLE), _width(problem.n, columns, tiling.covered[1])
+    rows = problem.m if tiling.clips_rows else pl.align_to(problem.m, ROW_MULTIPLE)
+    return rows, _width(problem.n, columns, tiling.covered[1])
 
 
 def _result(tiling: Tiling, out: TileOut) -> jax.ShapeDtypeStruct | None:
@@ -81,7 +82,9 @@ def _result(tiling: Tiling, out: TileOut) -> jax.ShapeDtypeStruct | None:
     if out.transposed and tiling.problem.square:
         return None
     m, n = _padded_shape(tiling)
-    shape = (n, _width(m, FRAGMENT_ROWS, tiling.covered[0])) if out.transposed else (m, n)
+    if out.transposed:
+        m = tiling.problem.m if tiling.clips(out) else _width(m, FRAGMENT_ROWS, tiling.covered[0])
+    shape = (n, m) if out.transposed else (m, n)
     return jax.ShapeDtypeStruct(shape, out.dtype) if out.overwrites is None else None
 
 
@@ -96,7 +99,8 @@ def _padded(tiling: Tiling, operands: Operands) -> Operands:
     def left(a: jax.Array, k: int) -> jax.Array:
         if problem.left_transposed:
             return pad(a, k, pl.align_to(problem.left_rows, COLUMN_MULTIPLE))
-        return pad(a, pl.align_to(problem.left_rows, ROW_MULTIPLE), k)
+        is_clipped = tiling.clips_rows and a.dtype == problem.dtype  # A tail is narrow.
+        return pad(a, m if is_clipped else pl.align_to(problem.left_rows, ROW_MULTIPLE), k)
 
     def right(b: jax.Array, k: int) -> jax.Array:
         return pad(b, *b.shape[:-2], *((n, k) if problem.transposed else (k, n)))

@@ -47,11 +47,16 @@ def swizzled(shape: tuple[int, ...], dtype: np.dtype) -> pl.MemoryRef:
 def untiled(buffer: pl.MemoryRef) -> pl.MemoryRef:
     """Another view of a `swizzled` buffer that is one swizzle wide, for a `plgpu.RefUnion`.
 
-    Its bytes lie the same. But a bulk copy through it takes an array of any width that `is_pitch`,
-    and leaves out the margin, or reads zeros there.
+    Its bytes lie the same. But a bulk copy through it takes an array of any height, and of any
+    width that `is_pitch`. It leaves out the margin, or reads zeros there.
     """
     swizzle = plgpu.SwizzleTransform(buffer.shape[-1] * buffer.dtype.itemsize)  # type: ignore[abstract]
     return plgpu.SMEM(buffer.shape, buffer.dtype, transforms=(swizzle,))
+
+
+def with_copied_view(buffer: pl.MemoryRef, is_clipped: bool) -> Scratch:
+    """Views of a `swizzled` buffer: the first is for the threads, and the last for bulk copies."""
+    return plgpu.RefUnion(buffer, untiled(buffer)) if is_clipped else [buffer]
 
 
 def is_pitch(size: int) -> bool:

@@ -17,13 +17,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from coda_jax.pallas_kernels.hopper import ptx
 from coda_jax.pallas_kernels.hopper.config import CONSUMERS, FRAGMENT_ROWS, staged_tiles
-from coda_jax.pallas_kernels.hopper.memory import Ref, Scratch, swizzled
+from coda_jax.pallas_kernels.hopper.memory import Ref, Scratch, swizzled, with_copied_view
 from coda_jax.pallas_kernels.hopper.tiling import Tiling
 from coda_jax.pallas_kernels.hopper.transpose import store_transposed
 from coda_jax.pallas_kernels.schedulers import WARPGROUP
@@ -38,15 +39,15 @@ class Position(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Staging:
-    """The traffic of the tile that starts at `row` and `column`."""
+    """The traffic of the tile that starts at `row` and `column`. Each buffer is a list of views."""
 
     tiling: Tiling
     row: jax.Array
     column: jax.Array
     in_gmem: Sequence[Ref]
     out_gmem: Sequence[Ref]
-    in_smem: Sequence[Ref]
-    out_smem: Sequence[Ref]
+    in_smem: Sequence[Sequence[Ref]]
+    out_smem: Sequence[Sequence[Ref]]
     loaded: Ref
 
     @staticmethod
@@ -55,10 +56,15 @@ class Staging:
         problem, config = tiling.problem, tiling.config
         shape = (FRAGMENT_ROWS, config.chunk)
         operands = staged_tiles(problem, config)
-        results = [(shape[::-1] if t.transposed else shape, t.dtype) for t in problem.tiles_out]
+
+        def ring(slots: int, dtype: np.dtype, is_clipped: bool, flip: bool = False) -> Scratch:
+            buffer = swizzled((CONSUMERS, slots, *(shape[::-1] if flip else shape)), dtype)
+            return with_copied_view(buffer, is_clipped)
+
+        results = problem.tiles_out
         return (
-            [swizzled((CONSUMERS, config.in_slots, *shape), t.dtype) for t in operands],
-            [swizzled((CONSUMERS, config.out_slots, *size), dtype) for size, dtype in results],
+            [ring(config.in_slots, t.dtype, tiling.clips_rows) for t in operands],
+            [ring(config.out_slots, t.dtype, tiling.clips(t), t.transposed) for t in results],
             plgpu.Barrier(
                 num_arrivals=max(1, len(operands)),
                 num_barriers=CONSUMERS * config.in_slots,
@@ -107,7 +113,7 @@ class Staging:
 
     def _fetch(self, at: Position) -> None:
         slot = self._slot(at, self.tiling.config.in_slots)
-        for i, buffer in enumerate(self.in_smem):
+        for i, (*_, buffer) in enumerate(self.in_smem):
             source = self._operand(i, at)
             plgpu.copy_gmem_to_smem(source, buffer.at[slot], self._loaded(at))
 
@@ -118,13 +124,13 @@ class Staging:
             pl.when(at.strip == 0)(lambda: plgpu.wait_smem_to_gmem(0, wait_read_only=True))
         plgpu.wait_smem_to_gmem(slots - 1, wait_read_only=True)
         slot, specs = self._slot(at, slots), tiling.problem.tiles_out
-        for buffer, value, spec in zip(self.out_smem, values, specs, strict=True):
+        for (buffer, *_), value, spec in zip(self.out_smem, values, specs, strict=True):
             if spec.transposed:
                 store_transposed(buffer.at[slot], value, tiling.interpret)
             else:
                 buffer[slot] = value.astype(buffer.dtype)
         plgpu.commit_smem()
-        for i, buffer in enumerate(self.out_smem):
+        for i, (*_, buffer) in enumerate(self.out_smem):
             ends = buffer.at[slot], self._result(i, at)
             store = functools.partial(plgpu.copy_smem_to_gmem, *ends, commit_group=False)
             pl.when(self._is_stored(i))(store)
@@ -143,7 +149,7 @@ class Staging:
     def read(self, i: int, at: Position) -> jax.Array:
         if not self.in_smem:
             return plgpu.load(self._operand(i, at), layout=plgpu.Layout.WGMMA, optimized=False)
-        buffer = self.in_smem[i].at[self._slot(at, self.tiling.config.in_slots)]
+        buffer = self.in_smem[i][0].at[self._slot(at, self.tiling.config.in_slots)]
         tile = plgpu.load(buffer, layout=plgpu.Layout.WGMMA)
         return ptx.widen(tile) if tile.dtype == jnp.bfloat16 and not self.tiling.interpret else tile
 

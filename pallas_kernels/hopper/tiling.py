@@ -4,9 +4,9 @@ import dataclasses
 
 from jax.experimental import pallas as pl
 
-from coda_jax.pallas_kernels.hopper.config import FRAGMENT_ROWS, GemmConfig, tile_k
-from coda_jax.pallas_kernels.hopper.memory import is_pitch
-from coda_jax.pallas_kernels.problem import FP8, Problem
+from coda_jax.pallas_kernels.hopper.config import FRAGMENT_ROWS, GemmConfig, staged_tiles, tile_k
+from coda_jax.pallas_kernels.hopper.memory import ROW_MULTIPLE, is_pitch, swizzle_columns
+from coda_jax.pallas_kernels.problem import FP8, Problem, TileOut
 from coda_jax.pallas_kernels.schedulers import TileGrid
 
 _LONGEST_COPY = 256  # Along any dimension of a bulk copy.
@@ -80,6 +80,25 @@ class Tiling:
         is_ragged = any(k % tile_k(FP8) for k in problem.ks)
         can_copy = all(map(is_pitch, problem.ks)) and self.config.block_m <= _LONGEST_COPY
         return problem.dtype == FP8 and is_ragged and can_copy and not self.interpret
+
+    @property
+    def clips_rows(self) -> bool:
+        """Whether the copy engine stops at a ragged last row, in place of padded copies."""
+        problem, config = self.problem, self.config
+        dtypes = [t.dtype for t in staged_tiles(problem, config)]
+        dtypes += [t.dtype for t in problem.tiles_out if not t.transposed]
+        can_copy = all(swizzle_columns(config.chunk, dtype) == config.chunk for dtype in dtypes)
+        can_copy &= config.block_m <= _LONGEST_COPY and not problem.left_transposed
+        is_ragged = problem.m > FRAGMENT_ROWS and problem.m % ROW_MULTIPLE != 0
+        return is_ragged and can_copy and not problem.rows_per_run and not self.interpret
+
+    def clips(self, out: TileOut) -> bool:
+        """Whether the copy engine leaves out the rows past the last, when it stores `out`."""
+        if not out.transposed:
+            return self.clips_rows
+        m, is_narrow = self.problem.m, out.dtype.itemsize <= 2  # Its buffer is one swizzle wide.
+        can_copy = is_narrow and is_pitch(m * out.dtype.itemsize) and not self.problem.square
+        return m % FRAGMENT_ROWS != 0 and can_copy and not self.interpret
 
     @property
     def tile_grid(self) -> TileGrid:

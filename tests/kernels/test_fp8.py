@@ -43,6 +43,15 @@ RAGGED = {
         ),
         GemmConfig(64, 128, 2),
     ),
+    # It also stops at the last row, and at a transposed result's last column.
+    "odd-height": (
+        fp8_problem(203, 192, (144,), loads=1, stores=(HALF, BYTE), tail=Depth(64, np.dtype(BF16))),
+        GemmConfig(64, 128, 2),
+    ),
+    "short-transposes": (
+        fp8_problem(208, 192, (128,), stores=(HALF_T, BYTE_T)),
+        GemmConfig(128, 128, 2),
+    ),
     "long-tail": (
         fp8_problem(136, 72, (72, 128), stores=(HALF, BYTE_T), tail=Depth(80, np.dtype(F16))),
         GemmConfig(64, 64, 3, False, (1, 2), chunk=16),

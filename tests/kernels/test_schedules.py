@@ -13,7 +13,18 @@ from coda_jax import GemmConfig
 from coda_jax.implementation import tiling_for
 from coda_jax.pallas_kernels.hopper import kernel
 from coda_jax.pallas_kernels.problem import ROWS, Problem, Reduction, TileOut
-from tests.harness import BF16, F16, F32, KERNELS, TOLERANCE, normal, reference, run, weight
+from tests.harness import (
+    BF16,
+    F16,
+    F32,
+    KERNELS,
+    TOLERANCE,
+    lower_for_cuda,
+    normal,
+    reference,
+    run,
+    weight,
+)
 from tests.numerics import assert_close
 
 on_kernels = pytest.mark.parametrize("implementation", KERNELS)
@@ -93,6 +104,25 @@ def test_two_accumulators(implementation, transposed):
 )
 def test_ragged_shapes(implementation, m, n, k, dtype):
     compare(implementation, m, n, k, dtype=dtype, transposed=m == 77)
+
+
+@on_kernels
+@pytest.mark.parametrize("name", CONFIGS)
+def test_ragged_rows(implementation, name):
+    m = 131 if implementation == "interpret" else 9003
+    compare(implementation, m, 320, 128, transposed=name.endswith("m"), config=CONFIGS[name])
+
+
+def test_an_odd_number_of_rows_is_not_copied():
+    def gradient(x, w):
+        def layer(x, w):
+            h = coda.linear_swiglu(x, w, w, implementation="mosaic")
+            return coda.linear_residual(h, w, x, implementation="mosaic").value
+
+        return jax.vjp(layer, x, w)[1](x)
+
+    text = lower_for_cuda(gradient, normal(2047, 256), weight(256, 256)).as_text()
+    assert "mosaic_gpu" in text and "2048x256xbf16" not in text
 
 
 @on_kernels
