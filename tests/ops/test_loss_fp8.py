@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import coda_jax as coda
+from coda_jax.ops.loss import fp8
 from tests.harness import BF16, F16, F32, compiled, h100s, normal, run, shapes_on, weight
 from tests.numerics import assert_close, errors
 from tests.ops.test_loss_masks import (
@@ -100,7 +101,9 @@ def language(rows, d, vocab, trained):
     x, w = normal(rows, d, dtype=F32), weight(d, vocab, F32)
     if trained:
         x = x.at[:, :4].multiply(8).at[:, 0].set(10)
-        w = w.at[0].set(-0.15 * jnp.log(jnp.arange(vocab) + 1.0))
+        # At any size, the rarest token is 18 nats behind the commonest.
+        w = w.at[0].set(-1.8 * jnp.log(jnp.arange(vocab) + 1.0) / np.log(vocab))
+        w = w.at[1:4].multiply((d / 2048) ** 0.5)
     labels = jax.random.categorical(jax.random.key(0), x @ w[:, :512])
     return x.astype(BF16), w.astype(BF16).astype(F32), labels
 
@@ -108,25 +111,36 @@ def language(rows, d, vocab, trained):
 @pytest.mark.parametrize(("trained", "chunks"), [(False, 1), (True, 2), (True, 4)])
 @compiled
 def test_rare_tokens_keep_their_gradient(implementation, trained, chunks):
-    shape = (2048, 32, 8192) if implementation == "xla" else (4096, 2048, 128_256)
-    x, w, labels = language(*shape, trained)
+    """A step tells their gradient from a sample of the rows, so all samples are averaged."""
+    rows, d, vocab = (2048, 32, 8192) if implementation == "xla" else (4096, 2048, 128_256)
+    x, w, labels = language(rows, d, vocab, trained)
 
-    def step(losses, x, **options):
-        def loss(x, w):
-            return losses(x, w, jnp.zeros(shape[2]), None, labels, **options).mean()
+    def step(losses, **options):
+        def loss(x, w, labels):
+            return losses(x, w, jnp.zeros(vocab), None, labels, **options).mean()
 
-        return jax.jit(jax.value_and_grad(loss, (0, 1)))(x, w)
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))
 
     with jax.default_matmul_precision("highest"):
-        exact = step(plain_losses, x.astype(F32))
-    options = {"chunk_size": shape[0] // chunks, "reduction": "mean"} if chunks > 1 else {}
-    found = step(in_fp8, x, implementation=implementation, **options)
-    ours, theirs = (np.asarray(dw[:, shape[2] // 2 :], np.float64) for _, (_, dw) in (found, exact))
-    slope = (ours * theirs).sum() / np.square(theirs).sum()
-    print(f"errors {errors(found, exact)}; rare tokens get {slope:.3f} of their gradient")
+        exact = step(plain_losses)(x.astype(F32), w, labels)
+    options = {"chunk_size": rows // chunks, "reduction": "mean"} if chunks > 1 else {}
+    fused = step(in_fp8, implementation=implementation, **options)
+    found = fused(x, w, labels)
     assert_close(found[0], exact[0], 2e-3)
     assert_close(found[1], exact[1], LIMIT)
-    assert abs(slope - 1) < 0.03
+
+    def slopes(dw):
+        """For the rarest half of the tokens, the quarter before it, and so on."""
+        bands = [slice(vocab >> (i + 1), vocab >> i) for i in range(6)]
+        terms, squares = (np.float64((a * exact[1][1]).sum(0)) for a in (dw, exact[1][1]))
+        return [terms[band].sum() / squares[band].sum() for band in bands]
+
+    shifts = range(fp8.stride(rows // chunks))
+    each = [slopes(fused(jnp.roll(x, i, 0), w, jnp.roll(labels, i))[1][1]) for i in shifts]
+    mean, deviation = np.mean(each, 0), np.std(each, 0)
+    print(f"errors {errors(found, exact)}; tokens get {mean} +- {deviation} of their gradient")
+    assert np.abs(mean - 1).max() < 0.015
+    assert deviation.max() < 0.1
 
 
 def test_the_published_shape_compiles_to_chunks_with_three_products_in_fp8(capfd, monkeypatch):

@@ -7,8 +7,9 @@ Rounding everything to e4m3 would not do, so four small parts stay out of it:
 - The label's entry outweighs the rest of its row of the softmax gradient, by the size of the
   vocabulary at first. It is a gather for `x` and a scatter for `w`, both in float32.
 - The other entries are scaled by their row's largest, which the forward epilogue finds.
-- Those under 2e-6 of that still round to zero, and a rare token's gradient is mostly made of them.
-  A 16-bit product over a sample of the rows gives the weight's gradient that back, without bias.
+- Those under 3e-5 of that are subnormal, and a rare token's gradient is made of them. Most round to
+  zero, and the others more often up than down. A 16-bit product over a sample of the rows takes
+  that bias out of the weight's gradient.
 """
 
 import functools
@@ -30,9 +31,9 @@ STORED = jnp.dtype(jnp.bfloat16)  # The softmax gradient, until its rows' maxima
 _CHANNELS = 64  # One step of the kernel along K.
 _STRIDE = 31  # Of a sample of rows. It is odd, so that it visits every position of a sequence.
 _FEWEST_SAMPLED = 64  # Fewer rows get a shorter stride, so that about this many are taken.
-_FLUSHED = 2.0**-10  # e4m3 rounds this and less to zero.
-FLUSHED_DTYPE = jnp.dtype(jnp.float8_e5m2)  # It spans 31 powers of two below `_FLUSHED`.
-_FLUSHED_UNIT = _FLUSHED / 2**15
+_LEAST_NORMAL, _SUBNORMAL_STEP = 2.0**-6, 2.0**-9  # e4m3's.
+LOST_DTYPE = jnp.dtype(jnp.float8_e5m2)  # It spans 31 powers of two below half a subnormal step.
+_LOST_UNIT = _SUBNORMAL_STEP / 2**16
 _LEAST_SHARE = 2.0**-7  # A row of `x` keeps its digits down to this share of e4m3's range.
 _SMALLEST_CHUNK = 4096  # With fewer rows, adding up the weight's gradient slows its product.
 
@@ -50,12 +51,12 @@ class TableGradient(NamedTuple):
 
     Attributes:
       rounded: The float32 product of the factors in e4m3.
-      flushed, sampled: For a sample of the rows, the entries of `p` that e4m3 rounds to zero, and
-        `x`. Each such entry is tiny and there are many, so `flushed.T @ sampled` tells their sum.
+      lost, sampled: For a sample of the rows, what rounding takes from `p`'s subnormal entries, and
+        `x`. Each such error is tiny and there are many, so `lost.T @ sampled` tells their sum.
     """
 
     rounded: jax.Array
-    flushed: jax.Array
+    lost: jax.Array
     sampled: jax.Array
 
 
@@ -107,12 +108,15 @@ def logit_factors(x: jax.Array, table: Fp8Table) -> Product:
     values = (rest.astype(F32) * (1 / scale)[:, None]).astype(FP8)
     # Without a barrier, XLA folds the gathers' transposes into a product that a CPU cannot run.
     left, right = lax.optimization_barrier((x[:, table.channels], table.exact))
+    # The 16-bit pair will be divided by the FP8 pair's scales. For `right` that must be a power of
+    # two, since a second rounding of it would move a token's logit the same way in every row.
+    mantissa, _ = jnp.frexp(table.weight.scale)
     return [
         Pair(
             Factor(values, LAST, scale, "each row's maximum"),
             (weights.weight_factor(table.weight),),
         ),
-        Pair(Factor(left), (Factor(right),)),
+        Pair(Factor(left, scale=1 / mantissa), (Factor(right, scale=mantissa),)),
     ]
 
 
@@ -157,10 +161,11 @@ def backward_products(
         assert narrow is not None
         factors = Factor(flipped, origin=origin), Factor(narrow, LAST, x_scale)
         few = sample(p) * sample(multipliers)[:, None]
-        flushed = jnp.where(jnp.abs(few) <= _FLUSHED, few / _FLUSHED_UNIT, 0.0)
-        sampled = sample(scaled).astype(F32) * (_FLUSHED_UNIT * len(p) / len(few))
+        error = few - _SUBNORMAL_STEP * jnp.round(few / _SUBNORMAL_STEP)
+        lost = jnp.where(jnp.abs(few) < _LEAST_NORMAL, error / _LOST_UNIT, 0.0)
+        sampled = sample(scaled).astype(F32) * (_LOST_UNIT * len(p) / len(few))
         rounded = _multiply("head_weight_gradient", *factors, implementation)
-        dw = TableGradient(rounded, flushed.astype(FLUSHED_DTYPE), sampled.astype(STORED))
+        dw = TableGradient(rounded, lost.astype(LOST_DTYPE), sampled.astype(STORED))
     return dx, dw
 
 

@@ -38,9 +38,9 @@ class Fp8Term(NamedTuple):
 
 
 class _Samples(NamedTuple):
-    """The `flushed` and `sampled` rows of the chunks so far, of which there are `filled`."""
+    """The `lost` and `sampled` rows of the chunks so far, of which there are `filled`."""
 
-    flushed: jax.Array
+    lost: jax.Array
     sampled: jax.Array
     filled: jax.Array
 
@@ -60,8 +60,8 @@ class Fp8Sum:
         width, d = shape if transposed else shape[::-1]
         rows, samples = round_up(chunks * -(-size // fp8.stride(size)), _K_MULTIPLE), None
         if rows <= _LARGEST_SAMPLE * size:
-            flushed = jnp.zeros((rows, width), fp8.FLUSHED_DTYPE)
-            samples = _Samples(flushed, jnp.zeros((rows, d), fp8.STORED), jnp.int32(0))
+            lost = jnp.zeros((rows, width), fp8.LOST_DTYPE)
+            samples = _Samples(lost, jnp.zeros((rows, d), fp8.STORED), jnp.int32(0))
         return cls(jnp.zeros((width, d), F32), jnp.zeros(d, F32), samples, transposed)
 
     def plus(self, term: Fp8Term) -> "Fp8Sum":
@@ -69,11 +69,11 @@ class Fp8Sum:
         if samples is None:
             array += _product(new[0], new[1], F32)
         else:
-            flushed, sampled = (
+            lost, sampled = (
                 lax.dynamic_update_slice_in_dim(kept, rows, samples.filled, 0)
                 for kept, rows in zip(samples[:2], new, strict=True)
             )
-            samples = _Samples(flushed, sampled, samples.filled + len(new[0]))
+            samples = _Samples(lost, sampled, samples.filled + len(new[0]))
         array = (array + rounded).at[term.columns].add(term.of_labels, mode="promise_in_bounds")
         uniform = self.uniform if term.uniform is None else self.uniform + term.uniform
         return Fp8Sum(array, uniform, samples, self.transposed)
@@ -81,10 +81,10 @@ class Fp8Sum:
     def total(self) -> jax.Array:
         array = self.array - self.uniform[None]
         if self.samples is not None:
-            array += _product(self.samples.flushed, self.samples.sampled, fp8.STORED).astype(F32)
+            array += _product(self.samples.lost, self.samples.sampled, fp8.STORED).astype(F32)
         return array if self.transposed else array.T
 
 
-def _product(flushed: jax.Array, sampled: jax.Array, dtype: np.dtype) -> jax.Array:
-    factors = Factor(flushed.astype(sampled.dtype), FIRST), Factor(sampled, FIRST)
-    return bare.multiply("head_flushed_gradient", *factors, dtype)
+def _product(lost: jax.Array, sampled: jax.Array, dtype: np.dtype) -> jax.Array:
+    factors = Factor(lost.astype(sampled.dtype), FIRST), Factor(sampled, FIRST)
+    return bare.multiply("head_lost_gradient", *factors, dtype)
