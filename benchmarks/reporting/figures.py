@@ -16,8 +16,6 @@ OURS, PLAIN = "coda-jax", "Plain JAX"
 
 _OURS = {
     "coda": OURS,
-    "coda xla": "coda-jax, without the kernel",
-    "coda xla fp8": "coda-jax, FP8 without the kernel",
     "coda lean": "coda-jax, lean",
     "coda chunked": "coda-jax, in chunks",
     "coda frozen": "coda-jax, with no adapter",
@@ -25,6 +23,8 @@ _OURS = {
     "coda fp8": "coda-jax, FP8",
     "coda fp8 remat": "coda-jax, FP8 with remat",
     "coda fp8 head": "coda-jax, FP8 with the head",
+    "coda xla": "coda-jax, without the kernel",
+    "coda xla fp8": "coda-jax, FP8 without the kernel",
     "coda command": "coda-jax train",
     "coda command fp8": "coda-jax train, FP8",
     "coda fuse": "Plain JAX under fuse",
