@@ -78,7 +78,7 @@ class Ring:
         each = [_slots(tiling, problem.dtype)]
         if problem.tail:
             each.append(_slots(tiling, problem.tail.dtype))
-        if tiling.fills_margin or tiling.clips_rows:
+        if tiling.loads_untiled:
             rights = [untiled(b) if tiling.fills_margin else b for b in each[0].b_smem]
             each.append(Slots(untiled(each[0].a_smem), rights))
         # The interpreter tracks a union as a whole, and would take two slots for a race.
@@ -123,7 +123,7 @@ class Ring:
     ) -> None:
         """Loads step `k` of one pair of factors. The block has had `before` steps ahead of it."""
         problem, config, width = self.tiling.problem, self.tiling.config, self.tiling.width
-        main = -1 if self.tiling.fills_margin or self.tiling.clips_rows else 0
+        main = -1 if self.tiling.loads_untiled else 0
         a_smem, b_smem = self.views[main if a_gmem.dtype == problem.dtype else 1]
         slot = lax.rem(before + k, config.stages)
         # The first lap finds the ring empty.

@@ -92,6 +92,11 @@ class Tiling:
         is_ragged = problem.m > FRAGMENT_ROWS and problem.m % ROW_MULTIPLE != 0
         return is_ragged and can_copy and not problem.rows_per_run and not self.interpret
 
+    @property
+    def loads_untiled(self) -> bool:
+        """Whether the factors are loaded through an `untiled` view, for either kind of margin."""
+        return self.fills_margin or self.clips_rows
+
     def clips(self, out: TileOut) -> bool:
         """Whether the copy engine leaves out the rows past the last, when it stores `out`."""
         if not out.transposed:
